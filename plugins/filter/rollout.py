@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..plugin_utils.untrusted import text_filter
+
 Result = Mapping[str, Any]
 Refusal = dict[str, str]
 
@@ -163,8 +165,7 @@ def _some(items: Iterable[str]) -> str:
 
 class FilterModule:
     def filters(self) -> dict[str, Callable[..., object]]:
-        return {
-            "_words": words,
+        own: dict[str, Callable[..., object]] = {
             "_some": _some,
             "_targets": targets,
             "_probe_failures": probe_failures,
@@ -172,3 +173,4 @@ class FilterModule:
             "_refusal_lines": refusal_lines,
             "_way_back_outcome": way_back_outcome,
         }
+        return {"_words": words} | {name: text_filter(it) for name, it in own.items()}

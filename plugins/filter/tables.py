@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+from ..plugin_utils.untrusted import text_filter
+
 Result = Mapping[str, Any]
 
 
@@ -104,5 +106,5 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 class FilterModule:
-    def filters(self) -> dict[str, Callable[..., list[str]]]:
-        return {"_purge_table": purge_table, "_audit_table": audit_table}
+    def filters(self) -> dict[str, Callable[..., object]]:
+        return {"_purge_table": text_filter(purge_table), "_audit_table": text_filter(audit_table)}

@@ -10,27 +10,25 @@ from typing import Any
 
 from ansible import constants
 from ansible.errors import AnsibleActionFail
-from ansible.plugins.action import ActionBase
 
 from . import binaries
 from .cargo import ARCHITECTURES
+from .untrusted import Result, TextAction
 
 CANNOT_EXECUTE = 126
 
 
-class BinaryAction(ActionBase):
+class BinaryAction(TextAction):
     MODULE: str
 
-    _supports_check_mode = True
     _supports_async = True
 
-    def run(self, tmp: Any = None, task_vars: dict[str, Any] | None = None) -> dict[str, Any]:
-        result: dict[str, Any] = super().run(tmp, task_vars)
+    def act(self, task_vars: dict[str, Any]) -> Result:
         wrap_async = self._task.async_val and not self._connection.has_native_async
         try:
             architecture = self._architecture()
             self._payload = self._offer_to_loader(architecture)
-            result |= self._execute_module(
+            result: Result = self._execute_module(
                 module_name=self._public_name, task_vars=task_vars, wrap_async=wrap_async
             )
             if explanation := self._explain_failure_to_start(result, architecture):

@@ -1,7 +1,7 @@
 ---
 # A node that is down must not hold the others up, nor be chosen to talk to the API server.
 - name: Reach the nodes
-  ansible.builtin.raw: "true"
+  unproxy.kube.reach:
   become: false
   check_mode: false
   changed_when: false
@@ -9,7 +9,7 @@
   register: _unproxy_contact
 
 - name: Reach the control-plane hosts outside this batch # noqa: run-once[task]
-  ansible.builtin.raw: "true"
+  unproxy.kube.reach:
   loop: "{{ [] if unproxy_api_host else _unproxy_control_plane | reject('in', ansible_play_batch) | list }}"
   delegate_to: "{{ item }}"
   run_once: true

@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a node or the API server says stays text on the controller.
+
+Up to ansible-core 2.18 every string is a template unless it is marked unsafe. Core marks a module's
+result, but not the message of an exception, and not what a filter makes of `hostvars`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ansible.errors import AnsibleActionFail, AnsibleConnectionFailure
+from ansible.plugins.action import ActionBase
+from ansible.utils.unsafe_proxy import wrap_var
+
+Result = dict[str, Any]
+
+
+class TextAction(ActionBase):
+    """An action whose every outcome, a failure to connect included, is marked unsafe."""
+
+    _supports_check_mode = True
+
+    def run(self, tmp: Any = None, task_vars: dict[str, Any] | None = None) -> Result:
+        result: Result = super().run(tmp, task_vars)
+        try:
+            result |= self.act(task_vars or {})
+        except AnsibleConnectionFailure as error:
+            result |= self.unreachable(str(error))
+        except AnsibleActionFail as error:
+            result |= {"failed": True, "changed": False, "msg": error.message}
+        # No module here sets facts, so a host that returns some is not to be believed.
+        result.pop("ansible_facts", None)
+        marked: Result = wrap_var(result)
+        return marked
+
+    def act(self, task_vars: dict[str, Any]) -> Result:
+        raise NotImplementedError
+
+    def unreachable(self, message: str) -> Result:
+        return {"unreachable": True, "changed": False, "msg": message}
+
+
+def text_filter(function: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(function)
+    def marked(*arguments: object, **options: object) -> object:
+        return wrap_var(function(*arguments, **options))
+
+    return marked
