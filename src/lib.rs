@@ -7,3 +7,6 @@ pub mod kernel;
 pub mod model;
 pub mod node;
 pub mod ownership;
+pub mod proxy_config;
+pub mod rollout;
+pub mod yaml;

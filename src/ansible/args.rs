@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::{Map, Value};
 
-use super::coerce::{coerce, quote};
+use super::coerce::{coerce, default_value, quote};
 use super::report::sample;
 use super::spec::{Kind, Module};
 
@@ -48,7 +48,7 @@ impl Args {
             values.insert(
                 option.name,
                 if value.is_null() {
-                    option.default_value()
+                    default_value(option)
                 } else {
                     value
                 },

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::spec::Kind;
+use super::spec::{Kind, Opt};
 
 const OMITTED: &str = "__omit_place_holder__";
 const LONGEST_QUOTE: usize = 80;
@@ -23,6 +23,14 @@ pub fn coerce(kind: Kind, value: &Value) -> Result<Value, Vec<String>> {
     scalar.map_err(|problem| vec![format!("{} {problem}", quote(value))])
 }
 
+/// Null where there is none. A list's default is written `[]` where it is the empty list.
+pub fn default_value(option: &Opt) -> Value {
+    match option.default {
+        "" => Value::Null,
+        text => coerce(option.kind, &text.into()).expect("a default is a valid value"),
+    }
+}
+
 /// A value as it appears in a message, cut short if it is long.
 pub fn quote(value: &Value) -> String {
     let shown = value.to_string();
@@ -34,7 +42,8 @@ pub fn quote(value: &Value) -> String {
 
 fn is_unset(kind: Kind, value: &Value) -> bool {
     match value.as_str().map(str::trim) {
-        Some("") => true,
+        // `{{ [] | join(',') }}` is a list of nothing, and "not set" may mean everything.
+        Some("") => !matches!(kind, Kind::List(_) | Kind::ChoiceList(_)),
         Some("null") => !matches!(kind, Kind::Text | Kind::Path),
         Some(word) => word.starts_with(OMITTED),
         None => value.is_null(),
@@ -162,6 +171,8 @@ mod tests {
             (Kind::Bool, json!("False"), json!(false)),
             (Kind::Bool, json!(0), json!(false)),
             (Kind::Bool, json!(""), json!(null)),
+            (Kind::List(|_| Ok(())), json!(" "), json!([])),
+            (Kind::ChoiceList(&["a"]), json!(""), json!([])),
             (Kind::Int(0, 99), json!(" 5"), json!(5)),
             (Kind::Int(0, 99), json!(30.0), json!(30)),
             (Kind::Int(0, 99), json!("null"), json!(null)),

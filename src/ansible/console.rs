@@ -7,9 +7,10 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::spec::Module;
+use super::coerce::default_value;
+use super::spec::{Module, Opt};
 
 const LARGEST_ARGS_FILE: u64 = 1 << 20;
 
@@ -35,7 +36,7 @@ pub fn invocation(module: &Module, words: impl Iterator<Item = OsString>) -> Res
                 let version = format!("{} {}", module.name, env!("CARGO_PKG_VERSION"));
                 return Ok(Invocation::Print(version));
             }
-            ("--describe", _) => return Ok(Invocation::Print(module.describe().to_string())),
+            ("--describe", _) => return Ok(Invocation::Print(describe(module).to_string())),
             ("--check", _) => flags.push("_ansible_check_mode"),
             ("--diff", _) => flags.push("_ansible_diff"),
             (flag, _) if flag.starts_with('-') => bail!("unknown flag {flag}; see --help"),
@@ -77,6 +78,20 @@ fn read_args_file(path: &Path) -> Result<Map<String, Value>> {
         }
     };
     read().with_context(|| format!("cannot read the args file {}", path.display()))
+}
+
+fn describe(module: &Module) -> Value {
+    let describe = |option: &Opt| {
+        let facts = json!({
+            "type": option.type_name(),
+            "default": default_value(option),
+            "choices": option.choices(),
+            "required": option.required,
+        });
+        (option.name.to_owned(), facts)
+    };
+    let options: Map<_, _> = module.options.iter().map(describe).collect();
+    json!({"name": module.name, "options": options, "returns": module.returns})
 }
 
 fn help(module: &Module) -> String {

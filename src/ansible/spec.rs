@@ -1,7 +1,5 @@
 //! What a module accepts and returns. Validation, `--help` and `--describe` all read this.
 
-use serde_json::{Map, Value, json};
-
 pub struct Module {
     pub name: &'static str,
     pub about: &'static str,
@@ -72,26 +70,5 @@ impl Opt {
             Kind::Path => "path",
             Kind::List(_) | Kind::ChoiceList(_) => "list",
         }
-    }
-
-    /// Null where there is none. A list's default is written `[]` where it is the empty list.
-    pub fn default_value(&self) -> Value {
-        super::coerce::coerce(self.kind, &self.default.into()).expect("a default is a valid value")
-    }
-}
-
-impl Module {
-    pub fn describe(&self) -> Value {
-        let describe = |option: &Opt| {
-            let facts = json!({
-                "type": option.type_name(),
-                "default": option.default_value(),
-                "choices": option.choices(),
-                "required": option.required,
-            });
-            (option.name.to_owned(), facts)
-        };
-        let options: Map<_, _> = self.options.iter().map(describe).collect();
-        json!({"name": self.name, "options": options, "returns": self.returns})
     }
 }

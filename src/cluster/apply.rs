@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::api::Api;
-use super::checks::some_of;
+use super::checks::{Check, some_of};
+use super::fetch::slim;
 use super::objects::{NAMESPACE, NODE, Object, POD, pod};
 use super::plans::{Names, Plan, Pods, Step};
-use super::snapshot::slim;
 use crate::ansible::Report;
 
 /// Adds a refusal for whatever the plan, or the rest of its rollout, is not allowed to do.
@@ -28,7 +28,7 @@ pub fn check_permissions(api: &Api, plan: &mut Plan) -> Result<()> {
     }
     if !denied.is_empty() {
         plan.findings.refuse(
-            "permissions",
+            Check::Permissions,
             format!("the kubeconfig's user may not {}", denied.join(", ")),
             "Grant that, or use an administrator's kubeconfig",
         );

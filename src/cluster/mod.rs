@@ -3,9 +3,11 @@
 mod api;
 mod apply;
 mod checks;
+mod fetch;
 mod modules;
 mod objects;
 mod plans;
+mod services;
 mod snapshot;
 
 pub use modules::{REMOVE, SWITCH, remove, switch};

@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::api::Api;
 use super::apply::{Runner, check_permissions, record};
-use super::objects::{Object, proxy_config::ProxyConfig};
+use super::fetch;
+use super::objects::Object;
 use super::plans::{self, Plan, Request};
 use super::snapshot::Snapshot;
 use crate::ansible::{Args, Kind, Module, Opt, Report};
@@ -164,7 +165,7 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
 
     let (api, mut cluster) = look(args, &request, "mode", report)?;
     if !restores && request.checks("replacement") {
-        cluster.fetch_replacements(&api)?;
+        fetch::replacements(&api, &mut cluster)?;
     }
     let plan = match restores {
         true => plans::restore::plan(&cluster, &request, image)?,
@@ -208,7 +209,7 @@ fn look(
 ) -> Result<(Api, Snapshot)> {
     let patience = args.seconds("wait_timeout");
     let api = Api::connect(args.path("kubeconfig"), args.text("context"), patience)?;
-    let cluster = Snapshot::fetch(&api)?;
+    let cluster = fetch::snapshot(&api)?;
     // Another owner's ConfigMap has other keys, and the owner check has more to say about that.
     let config = cluster.proxy_config().unwrap_or_else(|error| {
         report.warn(format!(
@@ -216,9 +217,12 @@ fn look(
         ));
         None
     });
-    report.set(mode_key, config.as_ref().map(ProxyConfig::mode));
-    let shared = config.as_ref().map(ProxyConfig::exclude_cidrs);
-    report.set("shared_cidrs", shared.unwrap_or_default());
+    report.set(mode_key, config.as_ref().map(plans::switch::mode_of));
+    let shared = config.iter().flat_map(|it| &it.excluded.0);
+    report.set(
+        "shared_cidrs",
+        shared.map(ToString::to_string).collect::<Vec<_>>(),
+    );
 
     let service = cluster.api_service()?;
     let (address, port) = (
@@ -256,9 +260,7 @@ fn carry_out(
     report.set("awaited_nodes", plan.awaited());
     if !plan.findings.refusals.is_empty() {
         let lines = plan.findings.refusals.iter();
-        let lines: Vec<_> = lines
-            .map(|it| format!("[{}] {}. {}.", it.check, it.problem, it.remedy))
-            .collect();
+        let lines: Vec<_> = lines.map(ToString::to_string).collect();
         bail!("refused, and nothing was changed: {}", lines.join(" "));
     }
     plan.findings

@@ -10,12 +10,15 @@ pub mod ipset;
 pub mod ipvs;
 pub mod link;
 pub mod modules;
+pub mod namespace;
 pub mod netlink;
 pub mod nfacct;
 pub mod nftables;
 pub mod process;
+pub mod route;
 mod sockopt;
 pub mod sysctl;
+pub mod temporary_table;
 pub mod xtables;
 
 use std::{fmt, io};

@@ -36,24 +36,6 @@ pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     Ok(Some(bytes))
 }
 
-/// UTF-8, or the UTF-16 that PowerShell's `>` writes. Stray bytes in comments do no harm.
-pub fn decode_text(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(
-        &bytes
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(unit)
-            .collect::<Vec<_>>(),
-    )
-}
-
 /// The files that a shell would find for this pattern.
 pub fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
     let options = glob::MatchOptions {

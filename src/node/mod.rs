@@ -1,14 +1,16 @@
 //! The node modules: observe, plan, apply, and observe again.
 
 mod apply;
+mod carry;
 mod describe;
 mod files;
 mod flows;
 mod guard;
+mod hazards;
 pub mod info;
 mod observe;
 mod options;
-mod probe;
+pub mod probe;
 mod proxy;
 pub mod purge;
 mod retry;

@@ -214,7 +214,7 @@ fn mark_users() -> Result<Vec<String>> {
         for path in files::matching(Path::new(pattern))? {
             let bytes = files::read(&path, files::LARGEST_CONFIG)
                 .with_context(|| format!("cannot read the CNI config {}", path.display()))?;
-            if bytes.is_some_and(|bytes| files::decode_text(&bytes).contains(&quoted)) {
+            if bytes.is_some_and(|bytes| encoding_rs::UTF_8.decode(&bytes).0.contains(&quoted)) {
                 users.push(path.display().to_string());
             }
         }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::files;
 use crate::ansible::{Args, Kind, Opt};
-use crate::ownership::proxy_config::ProxyConfig;
 use crate::ownership::{Mode, Policy, Ranges};
+use crate::proxy_config::ProxyConfig;
 
 const CIDRS: Kind = Kind::List(|text| Ranges::parse_one(text).map(drop));
 
@@ -61,7 +61,7 @@ pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
     let config = config.transpose()?;
     let keep = match (args.text(KEEP_MODE.name), &config) {
         (Some("configured"), None) => bail!("keep_mode `configured` needs config_file"),
-        (Some("configured"), Some(config)) => Some(config.mode),
+        (Some("configured"), Some(config)) => Some(config.named_mode.unwrap_or(Mode::Iptables)),
         (name, _) => name.and_then(Mode::named),
     };
     ensure!(
@@ -84,5 +84,5 @@ pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
 
 pub fn read_config(path: &std::path::Path) -> Result<ProxyConfig> {
     let bytes = files::read(path, files::LARGEST_CONFIG)?.context("there is no such file")?;
-    ProxyConfig::parse(&files::decode_text(&bytes))
+    ProxyConfig::parse(&encoding_rs::UTF_8.decode(&bytes).0)
 }

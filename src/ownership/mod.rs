@@ -6,20 +6,20 @@ pub mod chains;
 pub mod frontends;
 pub mod ipvs;
 pub mod plan;
-pub mod proxy_config;
 pub mod saved;
 pub mod sets;
 pub mod survey;
-mod yaml;
 
 use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::model::Backend;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Mode {
     Iptables,
     Ipvs,
@@ -66,7 +66,7 @@ impl Policy {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ranges(pub Vec<IpNet>);
 
 impl Ranges {

@@ -34,6 +34,7 @@ fn every_form_gives_the_same_mode() {
         );
         for form in [
             plain.clone(),
+            format!("{HEAD}mode: ipvs\nmode: nftables\n"),
             format!("base: &base {{mode: nftables}}\n<<: *base\n{HEAD}"),
             plain.replace('\n', "\r\n"),
             format!("\u{feff}{plain}"),
@@ -70,7 +71,6 @@ fn a_file_that_is_not_clearly_a_config_changes_nothing() {
             (format!("{HEAD}---\n{HEAD}"), "2 documents"),
             (format!("{HEAD}mode: ipsv\n"), "\"ipsv\" is not"),
             (format!("{HEAD}mode: [ipvs]\n"), "is not iptables"),
-            (format!("{HEAD}mode: ipvs\nmode: nftables\n"), "duplicate"),
             (
                 format!("{HEAD}ipvs:\n  excludeCIDRs: 10.0.0.0/8\n"),
                 "not a list",

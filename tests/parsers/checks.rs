@@ -9,8 +9,8 @@ use unproxy::model::{Family, Node};
 use unproxy::node::info;
 use unproxy::node::purge::NETFILTER_PURGE;
 use unproxy::ownership::Policy;
-use unproxy::ownership::proxy_config::ProxyConfig;
 use unproxy::ownership::saved::{self, Format, Known, SavedFile};
+use unproxy::proxy_config::ProxyConfig;
 
 pub type Check = fn(&[u8]);
 

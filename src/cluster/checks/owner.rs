@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::objects::rollout::INTERIM;
 use crate::cluster::objects::{DAEMON_SET, KUBE_PROXY, NAMESPACE, NODE, Object, POD, kubeadm, pod};
 use crate::cluster::snapshot::Snapshot;
 
-const CHECK: &str = "owner";
+const CHECK: Check = Check::Owner;
 
 struct Owner {
     name: &'static str,

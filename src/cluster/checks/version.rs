@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::objects::Object;
-use crate::cluster::objects::proxy_config::ProxyConfig;
+use crate::proxy_config::ProxyConfig;
 
-const CHECK: &str = "version";
+const CHECK: Check = Check::Version;
 
 /// The first two numbers of `v1.34.3-eks` or `5.15.0-generic`.
 pub fn release(version: &str) -> Option<(u32, u32)> {

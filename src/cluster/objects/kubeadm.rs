@@ -76,6 +76,6 @@ pub fn set_proxy_disabled(settings: &mut Value, disabled: bool) -> Result<()> {
 }
 
 fn configuration(object: &Value) -> Result<Value> {
-    yaml::parse(object["data"][KEY].text(""))
+    crate::yaml::parse(object["data"][KEY].text(""))
         .with_context(|| format!("cannot read {KEY} in {}", settings()))
 }

@@ -3,7 +3,6 @@
 pub mod backup;
 pub mod kubeadm;
 pub mod pod;
-pub mod proxy_config;
 pub mod rollout;
 pub mod scheduling;
 pub mod yaml;

@@ -1,20 +1,9 @@
-//! YAML documents that live in ConfigMaps, and that people also edit by hand.
+//! Editing YAML documents that live in ConfigMaps, and that people also edit by hand.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-/// The error gives the line and never quotes it.
-pub fn parse(text: &str) -> Result<Value> {
-    let document: Value = serde_saphyr::from_str(text).map_err(|error| {
-        let line = error.location().map(|at| format!(" (line {})", at.line()));
-        anyhow!(
-            "it is not one valid YAML document{}",
-            line.unwrap_or_default()
-        )
-    })?;
-    ensure!(document.is_object(), "it is not a YAML mapping");
-    Ok(document)
-}
+use crate::yaml::parse;
 
 /// Sets one top-level key. Every other line stays as it is, unless the document is in flow style.
 pub fn set(text: &str, key: &str, value: Value) -> Result<String> {

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::checks::{Findings, some_of};
+use super::checks::{Check, Findings, some_of};
 use super::objects::rollout::{self, FINISHED, Rollout};
 use super::objects::{KUBE_PROXY, NODE, Object, Target, kubeadm, pod};
 use super::snapshot::Snapshot;
@@ -113,7 +113,7 @@ impl Plan {
         if !unknown.is_empty() {
             let known = some_of(cluster.all(NODE).map(Object::name));
             self.findings.refuse(
-                "nodes",
+                Check::Nodes,
                 format!("the cluster has no Node named {}", some_of(unknown)),
                 format!("Use the Node's name (unproxy_node_name in the roles); there are {known}"),
             );
@@ -124,7 +124,7 @@ impl Plan {
     fn refuse_during_a_switch(&mut self, cluster: &Snapshot) {
         if cluster.get(&rollout::interim_config_map()).is_some() {
             self.findings.refuse(
-                "rollout",
+                Check::Rollout,
                 "a switch of mode is under way",
                 "Run switch_mode to its end first, with the new mode or the old one",
             );

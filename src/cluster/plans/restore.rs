@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{Plan, Pods, Request, labelled, names, those};
-use crate::cluster::checks::{some_of, version};
+use crate::cluster::checks::{Check, some_of, version};
 use crate::cluster::objects::kubeadm::{self, Proxy};
 use crate::cluster::objects::rollout::{FINISHED, REMOVAL};
 use crate::cluster::objects::scheduling::runs_on;
@@ -19,7 +19,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
     let is_deleted = cluster.daemon_set().is_none();
     let Some(found) = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set())) else {
         plan.findings.refuse(
-            "backup",
+            Check::Backup,
             format!(
                 "kube-proxy's DaemonSet is gone, and there is none in {}",
                 backup::target()

@@ -7,14 +7,14 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
-use crate::cluster::checks::{owner, some_of, version};
-use crate::cluster::objects::proxy_config::{ProxyConfig, set_mode};
+use crate::cluster::checks::{Check, owner, some_of, version};
 use crate::cluster::objects::rollout::{
     self, FINISHED, INTERIM, REMOVAL, STARTED, STOPPING, SWITCH,
 };
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{KUBE_PROXY, NODE, Object, kubeadm, pod};
+use crate::cluster::objects::{KUBE_PROXY, NODE, Object, kubeadm, pod, yaml};
 use crate::cluster::snapshot::Snapshot;
+use crate::proxy_config::{KEY, ProxyConfig};
 
 struct Switch<'a> {
     cluster: &'a Snapshot,
@@ -37,7 +37,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, mode: &str) -> Result<Plan> {
     else {
         let problem = "kube-proxy is removed, in whole or in part";
         plan.findings
-            .refuse("rollout", problem, "Run restore first");
+            .refuse(Check::Rollout, problem, "Run restore first");
         return Ok(plan);
     };
     let mut switch = Switch {
@@ -46,25 +46,25 @@ pub fn plan(cluster: &Snapshot, request: &Request, mode: &str) -> Result<Plan> {
         mode,
         daemon_set: daemon_set.clone(),
         config_map,
-        config: ProxyConfig::read(config_map)?,
+        config: ProxyConfig::in_config_map(config_map)?,
     };
     SWITCH.unfence(&mut switch.daemon_set);
     let chosen = those(&chosen, |node| runs_on(&switch.daemon_set, node));
     let nodes = plan.only_up(&chosen, "left as they are, for a later run");
     let interim = cluster.get(&rollout::interim_config_map());
-    let interim = interim.map(ProxyConfig::read).transpose()?;
-    match interim.as_ref().map(ProxyConfig::mode) {
+    let interim = interim.map(ProxyConfig::in_config_map).transpose()?;
+    match interim.as_ref().map(mode_of) {
         // The run that ended a switch was cut short.
-        Some(under_way) if under_way == mode && switch.config.mode() == mode => {
+        Some(under_way) if under_way == mode && mode_of(&switch.config) == mode => {
             switch.end(&mut plan, &labelled(cluster, SWITCH));
         }
-        _ if switch.config.mode() == mode => switch.go_back(&mut plan, &nodes),
+        _ if mode_of(&switch.config) == mode => switch.go_back(&mut plan, &nodes),
         Some(under_way) if under_way != mode => plan.findings.refuse(
-            "rollout",
+            Check::Rollout,
             format!("a switch to {under_way} is under way"),
             format!(
                 "Finish it, or undo it by switching to {}",
-                switch.config.mode()
+                mode_of(&switch.config)
             ),
         ),
         _ => switch.go_on(&mut plan, &nodes)?,
@@ -208,7 +208,7 @@ impl Switch<'_> {
         let mut volumes = pod::spec(&self.daemon_set).items("/volumes").iter();
         if !volumes.any(|volume| volume.text("/configMap/name") == KUBE_PROXY) {
             findings.refuse(
-                "rollout",
+                Check::Rollout,
                 format!(
                     "{} does not mount {}",
                     kubeadm::daemon_set(),
@@ -221,17 +221,21 @@ impl Switch<'_> {
             let image = self.daemon_set.text(&pod::image_pointer(&self.daemon_set));
             version::check_mode(self.mode, image, &self.config, nodes, findings);
         }
-        for difference in self.config.lost_in(self.mode) {
-            findings.warn(format!(
-                "{difference} in kube-proxy's ConfigMap, and {} mode reads only the second",
-                self.mode
-            ));
-        }
-        if self.mode == "nftables" && !self.config.names_node_port_addresses() {
+        if self.mode == "nftables" && self.config.node_port_addresses().is_empty() {
             findings.warn(
                 "in nftables mode node ports answer only on a node's primary address, unless \
                  nodePortAddresses names others, and never on localhost",
             );
         }
     }
+}
+
+pub fn mode_of(config: &ProxyConfig) -> &'static str {
+    config.mode_in(0).name()
+}
+
+fn set_mode(config_map: &mut Value, mode: &str) -> Result<()> {
+    let text = config_map["data"][KEY].text("");
+    config_map["data"][KEY] = yaml::set(text, "mode", mode.into())?.into();
+    Ok(())
 }

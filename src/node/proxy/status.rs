@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::kernel::process::{self, Listener, Process};
 use crate::node::options::read_config;
 use crate::ownership::Mode;
-use crate::ownership::proxy_config::port_of;
+use crate::proxy_config::port_of;
 
 const METRICS_PORT: u16 = 10249;
 const HEALTH_PORT: u16 = 10256;
@@ -83,7 +83,7 @@ fn ports(process: &Process) -> Vec<u16> {
             "config" => ports.extend(
                 read_config(&process.file(Path::new(pair[1])))
                     .into_iter()
-                    .flat_map(|it| it.status_ports),
+                    .flat_map(|it| it.status_ports().collect::<Vec<_>>()),
             ),
             _ => {}
         }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Agent, Product, Serving, last_written};
-use crate::cluster::objects::{Object, yaml};
+use crate::cluster::objects::Object;
 
 const KEY: &str = "antrea-agent.conf";
 
@@ -40,6 +40,6 @@ fn has_own_route(agent: &Agent) -> bool {
 
 /// Found by its key, since older manifests put a hash in the ConfigMap's name.
 fn configuration<'a>(agent: &Agent<'a>) -> Option<(&'a Value, Value)> {
-    let read = |it: &'a Value| Some((it, yaml::parse(it["data"][KEY].as_str()?).ok()?));
+    let read = |it: &'a Value| Some((it, crate::yaml::parse(it["data"][KEY].as_str()?).ok()?));
     agent.own_config_maps().find_map(read)
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Agent, Product, Serving, is_true};
-use crate::cluster::objects::{Object, yaml};
+use crate::cluster::objects::Object;
 
 pub const PRODUCT: Product = Product {
     name: "kube-router",
@@ -34,7 +34,7 @@ fn has_own_route(agent: &Agent) -> bool {
         return agent.avoids_the_service(master);
     }
     let files = agent.own_config_maps().flat_map(|it| it.entries("/data"));
-    let documents = files.filter_map(|(_, text)| yaml::parse(text.as_str()?).ok());
+    let documents = files.filter_map(|(_, text)| crate::yaml::parse(text.as_str()?).ok());
     let mut clusters = documents.flat_map(|document| document.items("/clusters").to_vec());
     flag(agent, "--kubeconfig").is_some()
         && clusters.all(|it| agent.avoids_the_service(it.text("/cluster/server")))

@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Findings, some_of};
+use super::{Check, Findings, some_of};
 use crate::cluster::objects::{DAEMON_SET, Kind, Object, pod};
 use crate::cluster::snapshot::Snapshot;
 use agent::Agent;
 
-const CHECK: &str = "replacement";
+const CHECK: Check = Check::Replacement;
 const PRODUCTS: [&Product; 4] = [
     &cilium::PRODUCT,
     &calico::PRODUCT,

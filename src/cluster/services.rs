@@ -1,0 +1,1 @@
+//! The Services to probe, read from the API.

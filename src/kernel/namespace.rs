@@ -1,0 +1,1 @@
+//! Other network namespaces on this node.

@@ -1,0 +1,1 @@
+//! A table that goes with the process that made it.

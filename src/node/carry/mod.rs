@@ -1,0 +1,1 @@
+//! Open connections on leaving IPVS, handed over to netfilter.

@@ -1,0 +1,1 @@
+//! What else on a node a change of kube-proxy would break.

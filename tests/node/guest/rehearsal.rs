@@ -1,0 +1,1 @@
+//! The rehearsal on stock kernels, and in IPVS mode.
