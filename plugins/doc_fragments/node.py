@@ -55,6 +55,14 @@ options:
       - Seconds to wait for kube-proxy to exit, for the xtables lock, or for a busy ruleset.
     type: int
     default: 30
+  keep_connections:
+    description:
+      - Hand the TCP connections that are open through kube-proxy's IPVS services to netfilter, so
+        that they go on. Their packets pause for a moment. Give both purges the same value.
+      - What they need stays on the node until a purge finds them closed. Without this option a
+        purge removes it at once.
+    type: bool
+    default: false
 attributes:
   check_mode:
     description: Reports what a run would remove and keep, and changes nothing.

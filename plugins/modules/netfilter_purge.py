@@ -92,6 +92,17 @@ removed:
   returned: success, and after a failure that changed something
   type: dict
   sample: {chains: 104, hooks: 26}
+connections:
+  description: What became of the connections that were open through the removed IPVS services.
+  returned: success, and after a failure that changed something
+  type: dict
+  contains:
+    carried:
+      description: How many go on through netfilter, or in check mode would.
+      type: int
+    lost:
+      description: How many broke, or in check mode would.
+      type: int
 kept:
   description: What looked like kube-proxy's and stayed. A very long list is cut short.
   returned: always

@@ -14,15 +14,24 @@ pub const MODULE: &str = "nf_conntrack_netlink";
 const GET: u16 = 1 << 8 | 1;
 const DELETE: u16 = 1 << 8 | 2;
 const ORIGINAL_TUPLE: u16 = 1;
+const REPLY_TUPLE: u16 = 2;
+const STATUS: u16 = 3;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const TUPLE_ADDRESSES: u16 = 1;
 const TUPLE_PORTS: u16 = 2;
 const DESTINATIONS: [(u16, Family); 2] = [(2, Family::Ip), (4, Family::Ip6)];
+const SOURCES: [(u16, Family); 2] = [(1, Family::Ip), (3, Family::Ip6)];
 const PROTOCOL: u16 = 1;
+const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
 
+const SEEN_REPLY: u32 = 1 << 1;
+
 pub struct Flow {
+    /// The first packet's destination was changed, by netfilter or by IPVS.
+    pub is_translated: bool,
+    pub is_answered: bool,
     family: Family,
     /// As dumped, since a one-way zone sits inside it.
     tuple: Box<[u8]>,
@@ -71,7 +80,15 @@ pub fn decode(payload: &[u8], wanted: impl Fn(Portal) -> bool) -> Result<Option<
                 port,
             }) =>
         {
+            let reply = flow.nested(REPLY_TUPLE)?;
+            let answering = reply.nested(TUPLE_ADDRESSES)?;
+            let server = SOURCES
+                .iter()
+                .find_map(|(kind, family)| ip_at(*family, answering.get(*kind)?));
+            let server_port = reply.nested(TUPLE_PORTS)?.u16(SOURCE_PORT);
             Ok(Some(Flow {
+                is_translated: (server, server_port) != (Some(address), Some(port)),
+                is_answered: flow.u32(STATUS).unwrap_or(0) & SEEN_REPLY != 0,
                 family: Family::of(address),
                 tuple: flow.require(ORIGINAL_TUPLE)?.into(),
                 zone: flow.array(ZONE),
@@ -99,6 +116,8 @@ mod tests {
     #[test]
     fn a_delete_carries_tuple_zone_and_id() {
         let flow = Flow {
+            is_translated: false,
+            is_answered: false,
             family: Family::Ip,
             tuple: [9; 8].into(),
             zone: Some([0, 7]),

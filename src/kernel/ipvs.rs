@@ -57,6 +57,28 @@ pub fn list() -> Result<Vec<VirtualService>> {
     Ok(services)
 }
 
+/// Where each established TCP connection was addressed to.
+pub fn established() -> Result<Vec<Portal>> {
+    let table = unless_missing(std::fs::read_to_string("/proc/net/ip_vs_conn"))?;
+    let portal = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let &["TCP", _, _, address, port, _, _, "ESTABLISHED", ..] = fields.as_slice() else {
+            return None;
+        };
+        let short = || Some(IpAddr::V4(u32::from_str_radix(address, 16).ok()?.into()));
+        Some(Portal {
+            address: address.parse().ok().or_else(short)?,
+            protocol: crate::model::TCP,
+            port: u16::from_str_radix(port, 16).ok()?,
+        })
+    };
+    Ok(table
+        .unwrap_or_default()
+        .lines()
+        .filter_map(portal)
+        .collect())
+}
+
 /// Their real servers go with them.
 pub fn delete(services: &[Portal], deleted: &mut dyn FnMut(&Portal)) -> Result<()> {
     let (mut socket, kind) = open()?;

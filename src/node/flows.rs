@@ -6,17 +6,20 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::describe::{kind, section};
 use super::files;
+use super::observe::look;
+use super::retry::while_busy;
 use crate::ansible::Report;
 use crate::kernel::{self, conntrack, modules, unless_missing};
 use crate::ownership::Policy;
-use crate::ownership::frontends::{FlowChoice, Frontends};
-use crate::ownership::plan::Plan;
+use crate::ownership::frontends::{self, FlowChoice, Frontends};
+use crate::ownership::plan::{Plan, Scope};
 
 const FORMAT: u32 = 1;
 
@@ -174,4 +177,26 @@ fn read(path: &std::path::Path) -> Result<Option<Entries>> {
         entries.format
     );
     Ok(Some(entries))
+}
+
+/// Deletes the flows that began while nothing served their Service, and that the kept mode serves
+/// now. Conntrack remembers that their first packet was not translated, so every retry would hang.
+pub fn release_stuck(policy: &Policy) -> Result<usize> {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    if conntrack::is_empty()? {
+        return Ok(0);
+    }
+    let (seen, plan) = while_busy(PATIENCE, || look(policy, Scope::Both))?;
+    let served = frontends::of_kept_mode(&seen.node, policy);
+    let is_served = |destination| {
+        plan.still_served.local.reaches(destination, &served)
+            && !policy.exclude.contains(destination.address)
+    };
+    let mut stuck = conntrack::find(is_served)
+        .context("cannot list the conntrack flows")?
+        .context("this kernel has no netlink interface to conntrack")?;
+    stuck.retain(|flow| !flow.is_translated && !flow.is_answered);
+    let mut released = 0;
+    conntrack::delete(&stuck, &mut |_| released += 1).context("cannot delete a conntrack flow")?;
+    Ok(released)
 }

@@ -4,7 +4,7 @@ mod apply;
 mod carry;
 mod describe;
 mod files;
-mod flows;
+pub mod flows;
 mod guard;
 mod hazards;
 pub mod info;

@@ -32,6 +32,12 @@ const WAIT_TIMEOUT: Opt = Opt::new(
     "30",
     "Seconds to wait for kube-proxy to exit, for the xtables lock, or for a busy ruleset.",
 );
+const KEEP_CONNECTIONS: Opt = Opt::new(
+    "keep_connections",
+    Kind::Bool,
+    "false",
+    "Hand the connections that are open through IPVS to netfilter, so that they go on.",
+);
 
 pub const NETFILTER_PURGE: Module = Module {
     name: "netfilter_purge",
@@ -44,6 +50,7 @@ pub const NETFILTER_PURGE: Module = Module {
         SERVICE_CIDRS,
         FORCE,
         WAIT_TIMEOUT,
+        KEEP_CONNECTIONS,
         KUBELET,
         Opt::new(
             "conntrack",
@@ -64,7 +71,7 @@ pub const NETFILTER_PURGE: Module = Module {
             "`purge` also edits the rule files that are loaded at boot, with a backup.",
         ),
     ],
-    returns: &["removed", "kept", "backups"],
+    returns: &["removed", "kept", "connections", "backups"],
 };
 
 pub const IPVS_PURGE: Module = Module {
@@ -78,8 +85,9 @@ pub const IPVS_PURGE: Module = Module {
         SERVICE_CIDRS,
         FORCE,
         WAIT_TIMEOUT,
+        KEEP_CONNECTIONS,
     ],
-    returns: &["removed", "kept"],
+    returns: &["removed", "kept", "connections"],
 };
 
 pub fn netfilter(args: &Args, report: &mut Report) -> Result<()> {
@@ -151,6 +159,7 @@ impl<'a> Purge<'a> {
 
     fn run(mut self, flows: Option<FlowChoice>, report: &mut Report) -> Result<()> {
         report.removed = Some(Default::default());
+        report.set("connections", serde_json::json!({"carried": 0, "lost": 0}));
         let outcome = self.purge(flows, report).map_err(explain_privileges);
         let summary = describe::summary(report);
         let last_plan = outcome.map_err(|error| {
@@ -273,6 +282,12 @@ impl<'a> Purge<'a> {
 
     /// Evidence goes last, so that a killed run can be finished.
     fn remove_the_rest(&mut self, plan: &Plan, report: &mut Report) -> Result<()> {
+        if !plan.services.is_empty() {
+            let mut open = crate::kernel::ipvs::established()?;
+            open.retain(|portal| plan.services.contains(portal));
+            let counts = serde_json::json!({"carried": 0, "lost": open.len()});
+            report.set("connections", counts);
+        }
         if !self.check_mode {
             apply::services(plan, self.policy, report)?;
         }

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Policy, catalog};
+use super::ipvs::Evidence;
+use super::{Mode, Policy, catalog};
 use crate::model::{Destination, Family, Frontend, Node, Portal, Rule, Table, UDP};
 
 pub type Frontends = BTreeSet<Frontend>;
@@ -39,6 +40,25 @@ impl LocalAddresses {
         frontends.contains(&Frontend::Portal(portal))
             || frontends.contains(&node_port)
                 && (address.is_loopback() || self.0.contains(&address))
+    }
+}
+
+/// What the kept mode's own rules, maps or IPVS services list.
+pub fn of_kept_mode(node: &Node, policy: &Policy) -> Frontends {
+    match policy.keep {
+        Some(Mode::Iptables) => {
+            let listed = node.tables.iter().flat_map(in_table);
+            listed.map(|(_, _, frontend)| frontend).collect()
+        }
+        Some(Mode::Nftables) => {
+            let listed = node.native_tables.iter().flat_map(|it| &it.frontends);
+            listed.copied().collect()
+        }
+        Some(Mode::Ipvs) => {
+            let listed = Evidence::of(node).going(&node.services, policy);
+            listed.into_iter().map(Frontend::Portal).collect()
+        }
+        Some(Mode::Userspace) | None => Frontends::new(),
     }
 }
 
