@@ -11,7 +11,7 @@ use super::objects::{
     kubeadm, rollout, take,
 };
 use super::snapshot::{self, Snapshot};
-pub use neighbours::replacements;
+pub use neighbours::{hazards, replacements};
 
 /// kube-proxy's objects, the Nodes, and the workloads of kube-system.
 pub fn snapshot(api: &Api) -> Result<Snapshot> {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{all, one};
 use crate::cluster::api::Api;
 use crate::cluster::checks::replacement;
-use crate::cluster::objects::{DAEMON_SET, DEPLOYMENT, NAMESPACE, Object, POD};
+use crate::cluster::objects::{DAEMON_SET, DEPLOYMENT, NAMESPACE, Object, POD, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
 /// Adds the network plugins' agents, wherever they live, with their pods and settings.
@@ -29,4 +29,9 @@ pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
     wanted
         .into_iter()
         .try_for_each(|target| one(api, cluster, target))
+}
+
+/// Adds what `checks::hazards` reads.
+pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
+    all(api, cluster, SERVICE, NAMESPACE)
 }
