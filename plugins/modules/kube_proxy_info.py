@@ -31,6 +31,22 @@ options:
       - Count kubelet's chains as something to remove.
     type: bool
     default: false
+  node_addresses:
+    description:
+      - The Node's primary addresses, on which nftables mode serves node ports by default.
+      - Without them, RV(hazards) cannot tell which other addresses would stop answering.
+    type: list
+    elements: str
+    default: []
+    version_added: 0.2.0
+  pod_cidrs:
+    description:
+      - The ranges of the cluster's pods, by which RV(hazards) judges firewall rules.
+      - By default the C(clusterCIDR) of the running kube-proxy.
+    type: list
+    elements: str
+    default: []
+    version_added: 0.2.0
   probe:
     description:
       - Targets to connect to, each as C(address:port) or C([address]:port).
@@ -117,6 +133,17 @@ processes:
     synced:
       description: Whether its health check says that it has written its rules.
       type: bool
+    programs:
+      description:
+        - The firewall programs, C(conntrack) and C(modprobe) that its C(PATH) finds in its own
+          root, each with the path that it sees.
+      type: dict
+      sample: {iptables: /usr/sbin/iptables}
+      version_added: 0.2.0
+    path:
+      description: Its C(PATH) variable, or null if the process cannot be seen.
+      type: str
+      version_added: 0.2.0
 kept:
   description: What looked like kube-proxy's and stayed. A very long list is cut short.
   returned: always
@@ -143,10 +170,19 @@ supported_modes:
   type: list
   elements: str
 relies_on_accept_rules:
-  description: A sentence for each DROP policy that traffic passes only by kube-proxy's rules.
+  description: A sentence for each kind of traffic that would be dropped without kube-proxy's rules.
   returned: success
   type: list
   elements: str
+hazards:
+  description:
+    - What a change would break on this node, under the keys C(remove), C(iptables), C(ipvs) and
+      C(nftables). There is nothing under the mode that runs.
+    - Each has C(refusals), a list of C(check), C(problem) and C(remedy), and C(warnings), a list of
+      sentences.
+  returned: success
+  type: dict
+  version_added: 0.2.0
 foreign_ipvs_services:
   description: IPVS services that are not kube-proxy's. A very long list is cut short.
   returned: success

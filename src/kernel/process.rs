@@ -101,14 +101,42 @@ impl Process {
         }
     }
 
+    /// Where its PATH finds `program`, as it sees it.
+    pub fn find_program(&self, program: &str) -> Option<PathBuf> {
+        let search = self.variable("PATH")?;
+        let mut candidates = search.split(':').map(|it| Path::new(it).join(program));
+        candidates.find(|path| {
+            let target = self.resolve(path.clone());
+            let facts = target.and_then(|it| self.file(&it).metadata().ok());
+            facts.is_some_and(|it| it.is_file() && it.mode() & 0o111 != 0)
+        })
+    }
+
     /// The file that it would run for `program`, after following links.
     pub fn which(&self, program: &str) -> Option<PathBuf> {
+        self.resolve(self.find_program(program)?)
+    }
+
+    /// The last value of `--name VALUE` or `--name=VALUE`, with one dash or two.
+    pub fn flag(&self, name: &str) -> Option<String> {
+        let mut arguments = self.arguments().into_iter();
+        let mut found = None;
+        while let Some(argument) = arguments.next() {
+            let Some(flag) = argument.strip_prefix('-') else {
+                continue;
+            };
+            let flag = flag.trim_start_matches('-');
+            match flag.split_once('=') {
+                Some((key, value)) if key == name => found = Some(value.to_owned()),
+                None if flag == name => found = arguments.next(),
+                _ => {}
+            }
+        }
+        found
+    }
+
+    fn resolve(&self, mut path: PathBuf) -> Option<PathBuf> {
         const MOST_LINKS: usize = 16;
-        let search = self.variable("PATH")?;
-        let mut path = search
-            .split(':')
-            .map(|folder| Path::new(folder).join(program))
-            .find(|path| self.file(path).symlink_metadata().is_ok())?;
         // The kernel would resolve an absolute link against our root, not the container's.
         for _ in 0..MOST_LINKS {
             match fs::read_link(self.file(&path)) {

@@ -11,9 +11,10 @@ use super::observe::look;
 use super::options::{
     self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_MODE, KUBELET, SERVICE_CIDRS, SHARED_CIDRS,
 };
+use super::proxy::{Proxy, Status};
 use super::retry::while_busy;
 use super::saved::SavedRules;
-use super::{add_notes, describe, explain_privileges, probe, proxy};
+use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
 use crate::model::{Node, Portal, TCP};
@@ -34,6 +35,8 @@ pub const MODULE: Module = Module {
         SHARED_CIDRS,
         SERVICE_CIDRS,
         KUBELET,
+        hazards::NODE_ADDRESSES,
+        hazards::POD_CIDRS,
         Opt::new(
             "probe",
             Kind::List(|it| probe::parse_target(it).map(drop)),
@@ -65,6 +68,7 @@ pub const MODULE: Module = Module {
         "kernel",
         "supported_modes",
         "relies_on_accept_rules",
+        "hazards",
         "foreign_ipvs_services",
         "probes",
         "reachable",
@@ -95,7 +99,11 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
 
     let mut tally = Report::default();
     describe::count(node, &plan, &mut tally);
-    let processes = processes()?;
+    let mut proxies = Vec::new();
+    for proxy in proxy::running()? {
+        proxies.push((proxy.status()?, proxy));
+    }
+    let processes: Vec<_> = proxies.iter().map(describe_process).collect();
     let running = if processes.is_empty() {
         "does not run"
     } else {
@@ -128,6 +136,7 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
             accepts::relied_on(node, table, |chain| doomed.disconnects(table, chain))
         });
     report.set("relies_on_accept_rules", relied_on.collect::<Vec<_>>());
+    report.set("hazards", hazards::find(node, &proxies));
     let foreign = survey::foreign_services(node, &plan, policy)
         .into_iter()
         .take(MOST_SERVICES_LISTED);
@@ -141,18 +150,16 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-fn processes() -> Result<Vec<Value>> {
-    let describe = |proxy: proxy::Proxy| {
-        let status = proxy.status()?;
-        Ok(json!({
-            "pid": proxy.pid(),
-            "started_by": proxy.starter.name(),
-            "detail": proxy.starter.to_string(),
-            "mode": status.mode.map(Mode::name),
-            "synced": status.synced,
-        }))
-    };
-    proxy::running()?.into_iter().map(describe).collect()
+fn describe_process((status, proxy): &(Status, Proxy)) -> Value {
+    json!({
+        "pid": proxy.pid(),
+        "started_by": proxy.starter.name(),
+        "detail": proxy.starter.to_string(),
+        "mode": status.mode.map(Mode::name),
+        "synced": status.synced,
+        "programs": proxy.programs(),
+        "path": proxy.search_path(),
+    })
 }
 
 fn sysctls() -> Result<BTreeMap<&'static str, String>> {

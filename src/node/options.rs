@@ -7,7 +7,7 @@ use crate::ansible::{Args, Kind, Opt};
 use crate::ownership::{Mode, Policy, Ranges};
 use crate::proxy_config::ProxyConfig;
 
-const CIDRS: Kind = Kind::List(|text| Ranges::parse_one(text).map(drop));
+pub const CIDRS: Kind = Kind::List(|text| Ranges::parse_one(text).map(drop));
 
 pub const KEEP_MODE: Opt = Opt::new(
     "keep_mode",

@@ -2,6 +2,7 @@
 
 mod status;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
@@ -10,6 +11,7 @@ use anyhow::Result;
 use crate::kernel::process::{self, Process};
 use crate::model::Backend;
 use crate::ownership::Mode;
+pub use status::Status;
 
 /// Programs that hold kubelet, and may hold kube-proxy.
 const DISTRIBUTIONS: [&str; 6] = [
@@ -19,6 +21,19 @@ const DISTRIBUTIONS: [&str; 6] = [
     "k3s server",
     "k3s agent",
     "kubelite",
+];
+
+const PROGRAMS: [&str; 10] = [
+    "iptables",
+    "iptables-save",
+    "iptables-restore",
+    "ip6tables",
+    "ip6tables-save",
+    "ip6tables-restore",
+    "nft",
+    "ipset",
+    "conntrack",
+    "modprobe",
 ];
 
 pub struct Proxy {
@@ -107,6 +122,20 @@ impl Proxy {
     /// As the process itself tells it. Its config file may be ahead of it.
     pub fn status(&self) -> Result<status::Status> {
         status::ask(self.process.as_ref())
+    }
+
+    /// Its PATH variable.
+    pub fn search_path(&self) -> Option<String> {
+        self.process.as_ref()?.variable("PATH")
+    }
+
+    /// Those of the programs that kube-proxy starts which its image has, with their paths there.
+    pub fn programs(&self) -> BTreeMap<&'static str, String> {
+        let find = |name| {
+            let path = self.process.as_ref()?.find_program(name)?;
+            Some((name, path.display().to_string()))
+        };
+        PROGRAMS.into_iter().filter_map(find).collect()
     }
 
     /// Whether the `iptables` that it runs is certainly not this backend's.

@@ -33,9 +33,10 @@ pub fn ask(process: Option<&Process>) -> Result<Status> {
         });
     };
     // The health check passes before the first sync too, so the metrics must confirm it.
-    let synced = servers
-        .iter()
-        .all(|server| get(server, "/healthz").is_some())
+    // `/healthz` also fails on a Node that is marked for deletion. Older releases and the metrics
+    // port have no `/livez`.
+    let is_healthy = |server| get(server, "/livez").or_else(|| get(server, "/healthz"));
+    let synced = servers.iter().all(|server| is_healthy(server).is_some())
         && get(metrics, "/metrics").is_some_and(|text| has_synced(&text));
     Ok(Status {
         mode: Some(mode),
