@@ -1,6 +1,6 @@
 //! All that a plan or a check may look at, as plain data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -15,6 +15,8 @@ use crate::proxy_config::ProxyConfig;
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub version: String,
+    /// What the kubeconfig's user may not list, of the kinds that only some checks read.
+    pub forbidden: BTreeSet<Kind>,
     objects: BTreeMap<Target, Value>,
 }
 
