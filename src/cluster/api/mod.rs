@@ -2,6 +2,7 @@
 
 mod connect;
 
+use std::fmt;
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -25,6 +26,30 @@ pub struct Api {
     patience: Duration,
 }
 
+/// The kubeconfig's user may not do that. It holds the server's words.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+/// No reply came, so another host may have better luck.
+#[derive(Debug)]
+pub struct Unreachable(String);
+
+impl fmt::Display for Forbidden {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let said = &self.0;
+        write!(
+            out,
+            "{said} (403); grant that, or use an administrator's kubeconfig"
+        )
+    }
+}
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "cannot reach the API server at {}", self.0)
+    }
+}
+
 struct Reply {
     status: u16,
     retry_after: Option<Duration>,
@@ -43,7 +68,7 @@ impl Reply {
                 "the API server does not accept the kubeconfig's credentials (401); \
                  its certificate or token may have expired, or be another cluster's"
             ),
-            403 => bail!("{said} (403); grant that, or use an administrator's kubeconfig"),
+            403 => bail!(Forbidden(said.to_owned())),
             _ => bail!("the API server answered {status} to {request}: {said}"),
         }
     }
@@ -198,8 +223,7 @@ impl Api {
             };
             let left = deadline.saturating_duration_since(Instant::now());
             if !may_pass || left.is_zero() {
-                return outcome
-                    .with_context(|| format!("cannot reach the API server at {}", self.server));
+                return outcome.with_context(|| Unreachable(self.server.clone()));
             }
             let asked = outcome.ok().and_then(|reply| reply.retry_after);
             sleep(asked.unwrap_or_default().max(pause).min(left));
