@@ -11,6 +11,7 @@ pub mod ipvs;
 pub mod link;
 pub mod modules;
 pub mod namespace;
+pub mod nat;
 pub mod netlink;
 pub mod nfacct;
 pub mod nftables;
@@ -19,6 +20,7 @@ pub mod route;
 mod sockopt;
 pub mod sysctl;
 pub mod temporary_table;
+pub mod tracked;
 pub mod xtables;
 
 use std::{fmt, io};

@@ -49,6 +49,11 @@ impl Writer<'_> {
         self.attribute(kind, |writer| writer.0.extend_from_slice(value));
     }
 
+    /// Big-endian, as netfilter's numbers are.
+    pub fn u32(&mut self, kind: u16, value: u32) {
+        self.bytes(kind, &value.to_be_bytes());
+    }
+
     pub fn string(&mut self, kind: u16, value: impl AsRef<[u8]>) {
         self.attribute(kind, |writer| {
             writer.0.extend_from_slice(value.as_ref());
@@ -110,6 +115,12 @@ pub fn next_reply<'a>(datagram: &mut &'a [u8]) -> Result<Reply<'a>> {
 /// The values of a list of attributes, in order.
 pub fn items(bytes: Option<&[u8]>) -> Result<impl Iterator<Item = &[u8]>> {
     Ok(NlasIterator::new(bytes.unwrap_or_default())?.map(|attribute| attribute.value()))
+}
+
+/// One attribute, also of a type that is too high for `Attributes`.
+pub fn find(bytes: &[u8], kind: u16) -> Result<Option<&[u8]>> {
+    let found = NlasIterator::new(bytes)?.find(|attribute| attribute.kind_bare() == kind);
+    Ok(found.map(|attribute| attribute.value()))
 }
 
 /// A message's attributes by type. Numbers are big-endian, as netfilter's are.

@@ -15,7 +15,7 @@ use nix::sys::socket::{
 
 use super::{Busy, error_code, family_number, modules};
 use crate::model::Family;
-pub use message::{Attributes, Body, Requests, Writer, items, next_reply};
+pub use message::{Attributes, Body, Requests, Writer, find, items, next_reply};
 pub use netlink_packet_core::{NLM_F_ACK as ACK, NLM_F_DUMP as DUMP};
 
 /// The kernel fills a datagram up to 32 KiB once it has been offered that much.

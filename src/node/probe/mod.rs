@@ -1,46 +1,153 @@
-//! Proving that a Service answers, with nothing but a TCP connection.
+//! Trying Service addresses from this host and from one of its pods.
 
-use std::net::{SocketAddr, TcpStream};
-use std::thread::{scope, sleep};
+mod connection;
+mod pods;
+mod rehearsal;
+mod rounds;
+
+use std::net::SocketAddr;
 use std::time::Duration;
 
-const PAUSE: Duration = Duration::from_millis(500);
-const MOST_AT_ONCE: usize = 32;
+use anyhow::Result;
 
-/// Only numbers: a name could resolve through the very Service that is in doubt.
-pub fn parse_target(text: &str) -> Result<SocketAddr, String> {
-    let target = text
-        .parse()
-        .ok()
-        .filter(|target: &SocketAddr| target.port() != 0);
-    target
-        .ok_or_else(|| "is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443".into())
+pub use crate::rollout::probe::parse_address as parse_target;
+use crate::rollout::probe::{AddressKind, Origin, Outcome, Pod, Probe, Probed, Protocol, Target};
+use crate::rollout::some_of;
+use pods::LivePod;
+pub use rehearsal::rehearse;
+
+/// How many pods are considered, of which a network policy may block some.
+const MOST_PODS: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How often a probe is tried before it has failed.
+    pub attempts: u64,
+    /// For each attempt.
+    pub timeout: Duration,
 }
 
 /// For each target, why its last attempt failed, or nothing if one succeeded.
 pub fn failures(targets: &[SocketAddr], attempts: u64, timeout: Duration) -> Vec<Option<String>> {
-    let probe = |target: &SocketAddr| {
-        let mut failure = TcpStream::connect_timeout(target, timeout).err()?;
-        for _ in 1..attempts {
-            sleep(PAUSE);
-            failure = TcpStream::connect_timeout(target, timeout).err()?;
+    let from_host = |address: &SocketAddr| Probe {
+        origin: Origin::Host,
+        target: Target {
+            address: *address,
+            protocol: Protocol::Tcp,
+            kind: AddressKind::Cluster,
+            service: String::new(),
+            local: false,
+            required: true,
+        },
+    };
+    let probes: Vec<_> = targets.iter().map(from_host).collect();
+    let (mut errors, untried) = match rounds::plain(&probes, None, Limits { attempts, timeout }) {
+        Ok(tried) => (
+            tried.into_iter().map(|it| it.error).collect(),
+            "not tried, as most of the others failed".to_owned(),
+        ),
+        Err(error) => (Vec::new(), format!("{error:#}")),
+    };
+    errors.resize(targets.len(), Some(untried));
+    errors
+}
+
+/// Tries each probe that can be tried. `earlier` is the pod of the run that this one is compared with.
+pub fn run(probes: &[Probe], limits: Limits, earlier: Option<&Pod>) -> Result<Probed> {
+    let mut probed = Probed::default();
+    let (mut probes, unplaced): (Vec<_>, Vec<_>) = probes
+        .iter()
+        .cloned()
+        .partition(|it| !it.target.address.ip().is_unspecified());
+    if !unplaced.is_empty() {
+        let reason = "the node has no address of that family";
+        probed.not_verified.push(line(&unplaced, reason));
+    }
+    // If they are cut short, it is after the host's.
+    probes.sort_by_key(|it| it.origin == Origin::Pod);
+
+    let mut candidates = Vec::new();
+    if probes.iter().any(|it| it.origin == Origin::Pod) {
+        match pods::find(&probes, earlier, MOST_PODS) {
+            Ok(found) => candidates = found,
+            Err(reason) => probed.not_verified.push(format!("from a pod: {reason:#}")),
         }
-        Some(failure.to_string())
+    }
+    let mut candidates = candidates.into_iter();
+    let mut pod = candidates.next();
+    let possible = possible(&probes, pod.as_ref());
+    probed.outcomes = rounds::plain(&possible, pod.as_ref(), limits)?;
+    if let untried @ [_, ..] = &possible[probed.outcomes.len()..] {
+        let reason = "not tried, as most of the others failed";
+        probed.not_verified.push(line(untried, reason));
+    }
+    for other in candidates {
+        if !is_blocked(&probed.outcomes) {
+            break;
+        }
+        if replace_if_better(&mut probed.outcomes, &other, limits)? {
+            pod = Some(other);
+        }
+    }
+
+    if let Some(pod) = pod {
+        let lacking = probes.iter().filter(|it| !pod.can_try(it));
+        if let lacking @ [_, ..] = &lacking.cloned().collect::<Vec<_>>()[..] {
+            let reason = "the pod has no address of that family";
+            probed.not_verified.push(line(lacking, reason));
+        }
+        let is_another = earlier.is_some_and(|it| *it != pod.identity);
+        if probed.outcomes.iter().any(failed_from_pod) && (is_another || !pod.is_alive()) {
+            let failed = probed.outcomes.extract_if(.., |it| failed_from_pod(it));
+            let failed: Vec<_> = failed.map(|it| it.probe).collect();
+            let reason = "the pod that was probed from has ended";
+            probed.not_verified.push(line(&failed, reason));
+        }
+        probed.pod = Some(pod.identity);
+    }
+    Ok(probed)
+}
+
+fn possible(probes: &[Probe], pod: Option<&LivePod>) -> Vec<Probe> {
+    let is_possible = |it: &&Probe| pod.map_or(it.origin != Origin::Pod, |pod| pod.can_try(it));
+    probes.iter().filter(is_possible).cloned().collect()
+}
+
+fn failed_from_pod(outcome: &Outcome) -> bool {
+    outcome.probe.origin == Origin::Pod && outcome.error.is_some()
+}
+
+/// Whether the pod failed on a target that is not dead for the host too.
+fn is_blocked(outcomes: &[Outcome]) -> bool {
+    let failed = outcomes.iter().filter(|it| it.error.is_some());
+    let (pod, host): (Vec<_>, Vec<_>) = failed.partition(|it| it.probe.origin == Origin::Pod);
+    let dead: std::collections::BTreeSet<_> = host.iter().map(|it| &it.probe.target).collect();
+    pod.iter().any(|it| !dead.contains(&it.probe.target))
+}
+
+/// Takes the outcomes of `other` for the pod's, if it gets more answers.
+fn replace_if_better(outcomes: &mut Vec<Outcome>, other: &LivePod, limits: Limits) -> Result<bool> {
+    let from_pod = |outcome: &&Outcome| outcome.probe.origin == Origin::Pod;
+    let answers = |all: &[Outcome]| {
+        let all = all.iter().filter(from_pod);
+        all.filter(|it| it.error.is_none()).count()
     };
-    let probe_together = |group: &[SocketAddr]| {
-        scope(|threads| {
-            let running: Vec<_> = group
-                .iter()
-                .map(|target| threads.spawn(move || probe(target)))
-                .collect();
-            running
-                .into_iter()
-                .map(|it| it.join().expect("a panic ends the process"))
-                .collect::<Vec<_>>()
-        })
+    let probes = outcomes.iter().filter(from_pod).map(|it| it.probe.clone());
+    let probes = possible(&probes.collect::<Vec<_>>(), Some(other));
+    let once = Limits {
+        attempts: 1,
+        timeout: limits.timeout.min(Duration::from_secs(1)),
     };
-    targets
-        .chunks(MOST_AT_ONCE)
-        .flat_map(probe_together)
-        .collect()
+    let tried = rounds::plain(&probes, Some(other), once)?;
+    let is_better = answers(&tried) > answers(outcomes);
+    if is_better {
+        outcomes.retain(|it| it.probe.origin != Origin::Pod);
+        outcomes.extend(tried);
+    }
+    Ok(is_better)
+}
+
+fn line(probes: &[Probe], reason: &str) -> String {
+    let name = |it: &Probe| format!("{} from {}", it.target, it.origin);
+    format!("{}: {reason}", some_of(probes.iter().map(name)))
 }

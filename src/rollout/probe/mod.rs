@@ -1,7 +1,9 @@
 //! What is probed from where, and what came of it.
 
+pub mod sample;
+
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -60,12 +62,23 @@ pub struct Outcome {
     pub error: Option<String>,
 }
 
+/// Tells a pod from any other that runs on its node, now or later.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    /// The inode of its network namespace.
+    pub namespace: u64,
+    pub addresses: Vec<IpAddr>,
+}
+
 /// What one host found.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Probed {
     pub outcomes: Vec<Outcome>,
     /// What could not be tried, each with its reason: "from a pod: none runs on this node".
     pub not_verified: Vec<String>,
+    /// The pod that was probed from. Later probes use it too, as a network policy may block others.
+    #[serde(default)]
+    pub pod: Option<Pod>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +89,16 @@ pub enum Rehearsal {
     Failed(Vec<Outcome>),
     /// Why it cannot tell.
     NotRehearsed(String),
+}
+
+/// Only numbers: a name could resolve through the very Service that is in doubt.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let target = text
+        .parse()
+        .ok()
+        .filter(|target: &SocketAddr| target.port() != 0);
+    target
+        .ok_or_else(|| "is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443".into())
 }
 
 impl fmt::Display for Origin {

@@ -1,0 +1,90 @@
+//! Where a replacement could be that a rehearsal hides along with kube-proxy.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::{curtain, ipvs};
+use crate::kernel::link::Links;
+use crate::kernel::nat::{self, Translation};
+use crate::model::{Destination, Family, TCP, UDP};
+use crate::node::retry::while_busy;
+use crate::ownership::catalog;
+use crate::rollout::probe::{AddressKind, Protocol, Target};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The devices of replacements that work in IPVS, or on what the host routes to them. In IPVS mode it
+/// routes nothing: each Service address is its own.
+const BEHIND_IPVS: [(&str, &str); 4] = [
+    (catalog::ROUTER_LINK, "kube-router"),
+    ("antrea-gw0", "Antrea"),
+    ("bpfin.cali", "Calico"),
+    ("ovn-k8s-mp0", "OVN-Kubernetes"),
+];
+
+pub struct BlindSpots {
+    translations: Vec<Translation>,
+    in_ipvs: ipvs::Services,
+    behind_ipvs: Option<&'static str>,
+}
+
+impl BlindSpots {
+    pub fn find() -> Result<Self> {
+        let mut translations = while_busy(PATIENCE, || nat::translations(may_be_a_replacements))
+            .context("cannot read the nat rules")?;
+        translations.retain(|it| it.priority >= curtain::PRIORITY);
+        let (links, mut behind_ipvs) = (Links::open()?, None);
+        for (device, product) in BEHIND_IPVS {
+            behind_ipvs = behind_ipvs.or(links.find(device)?.map(|_| product));
+        }
+        Ok(Self {
+            translations,
+            in_ipvs: ipvs::Services::find()?,
+            behind_ipvs,
+        })
+    }
+
+    /// What may serve the target once kube-proxy has gone, though it did not in the rehearsal.
+    pub fn hiding(&self, target: &Target) -> Option<String> {
+        if let Some(Translation { table, chain, .. }) =
+            self.translations.iter().find(|it| may_match(it, target))
+        {
+            return Some(format!(
+                "the chain {chain} of the table {table} may serve {target}, \
+                 and cannot be tried apart from kube-proxy's"
+            ));
+        }
+        let is_outside = matches!(
+            target.kind,
+            AddressKind::External | AddressKind::LoadBalancer
+        );
+        let other = self.behind_ipvs.or(is_outside.then_some("another host"))?;
+        self.in_ipvs.has(target).then(|| {
+            format!("{other} may serve {target}, and cannot be tried apart from kube-proxy's IPVS")
+        })
+    }
+}
+
+/// Not kube-proxy's own chains, nor those that publish a container's port on the host.
+fn may_be_a_replacements(table: &str, chain: &str) -> bool {
+    let is_for_host_ports = table == "cni_hostport"
+        || chain == "DOCKER"
+        || ["CNI-DN-", "KUBE-HP-", "NETAVARK-DN-"]
+            .iter()
+            .any(|prefix| chain.starts_with(prefix));
+    !is_for_host_ports
+        && table != catalog::NATIVE_TABLE
+        && catalog::proxy_chain(table, chain).is_none()
+}
+
+fn may_match(Translation { family, rule, .. }: &Translation, target: &Target) -> bool {
+    let protocol = match target.protocol {
+        Protocol::Tcp => TCP,
+        Protocol::Dns => UDP,
+    };
+    *family == Family::of(target.address.ip())
+        && !matches!(rule.destination, Destination::Host(it) if it != target.address.ip())
+        && rule.protocol.is_none_or(|it| it == protocol)
+        && rule.port.is_none_or(|it| it == target.address.port())
+}

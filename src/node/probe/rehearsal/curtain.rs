@@ -1,0 +1,129 @@
+//! Hiding kube-proxy from the probes' connections, and from no others.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::ipvs;
+use crate::kernel::temporary_table::{Action, Hook, Packet, Set, TemporaryTable};
+use crate::model::Family;
+use crate::node::probe::connection::{self, Connection};
+use crate::node::probe::pods::LivePod;
+use crate::node::probe::rounds::{self, Errors};
+use crate::rollout::probe::{Origin, Probe};
+
+/// Just ahead of kube-proxy's nat chains. The first that binds a connection is the last to see it.
+pub const PRIORITY: i32 = -101;
+/// Ahead of conntrack, and of the raw table.
+const BEFORE_TRACKING: i32 = -301;
+/// A probe's conntrack entry outlives it. In the default zone, it would leave untranslated the next
+/// ordinary connection that has the same source port. Network plugins use 0 to 255 and 64000 up.
+const ZONES: std::ops::Range<u32> = 30_000..60_000;
+
+/// Where an origin's packets enter, and the sets of its tracked and untracked connections.
+struct Entrance(Hook, [Set; 2]);
+
+/// A port that the probe holds is enough to tell the host's own connections apart.
+const HOST: Entrance = Entrance(Hook::Output, sets(["host", "host-untracked"], false));
+const POD: Entrance = Entrance(Hook::Prerouting, sets(["pod", "pod-untracked"], true));
+
+const fn sets(names: [&'static str; 2], has_source_address: bool) -> [Set; 2] {
+    [
+        Set {
+            name: names[0],
+            has_source_address,
+        },
+        Set {
+            name: names[1],
+            has_source_address,
+        },
+    ]
+}
+
+pub struct Curtain {
+    tables: Vec<TemporaryTable>,
+    in_ipvs: ipvs::Services,
+}
+
+impl Curtain {
+    /// It hides nothing between attempts.
+    pub fn draw(probes: &[Probe]) -> Result<Self> {
+        let family = |probe: &Probe| Family::of(probe.target.address.ip());
+        let families: BTreeSet<_> = probes.iter().map(family).collect();
+        Ok(Self {
+            tables: families.into_iter().map(table).collect::<Result<_>>()?,
+            in_ipvs: ipvs::Services::find()?,
+        })
+    }
+
+    pub fn attempt(
+        &mut self,
+        probes: &[&Probe],
+        pod: Option<&LivePod>,
+        untracked: bool,
+        timeout: Duration,
+    ) -> Result<Errors> {
+        let connections = rounds::open(probes, pod)?;
+        let (mut from_host, mut from_pod) = (Vec::new(), Vec::new());
+        for (probe, connection) in probes.iter().zip(&connections) {
+            match (connection.packet(), pod) {
+                (Some(packet), Some(pod)) if probe.origin == Origin::Pod => {
+                    from_pod.extend(from_each_address(packet, pod));
+                }
+                (packet, _) => from_host.extend(packet),
+            }
+        }
+        let hidden = [(HOST, from_host), (POD, from_pod)]
+            .map(|(Entrance(_, sets), packets)| (sets[usize::from(untracked)], packets));
+        let mut change = |how: fn(&mut TemporaryTable, Set, &[Packet]) -> Result<()>| {
+            self.tables.iter_mut().try_for_each(|table| {
+                let mut each = hidden.iter();
+                each.try_for_each(|(set, packets)| how(table, *set, packets))
+            })
+        };
+
+        // The ports are ours from before they are hidden until after.
+        change(TemporaryTable::insert).context("cannot hide the probes from kube-proxy")?;
+        let mut errors = connection::try_all(&connections, timeout)?;
+        let taken = self.in_ipvs.taken(probes, &connections)?;
+        connections.iter().for_each(Connection::abort);
+        change(TemporaryTable::remove).context("cannot end the rehearsal's attempt")?;
+
+        for position in taken {
+            errors[position] = Some("only kube-proxy's IPVS service took it".into());
+        }
+        Ok(errors)
+    }
+}
+
+/// The kernel chooses among them only when it connects.
+fn from_each_address(packet: Packet, pod: &LivePod) -> impl Iterator<Item = Packet> {
+    let addresses = pod.identity.addresses.iter().collect::<BTreeSet<_>>();
+    let of_family = addresses
+        .into_iter()
+        .filter(move |it| it.is_ipv4() == packet.source.is_ipv4());
+    of_family.map(move |address| Packet {
+        source: SocketAddr::new(*address, packet.source.port()),
+        ..packet
+    })
+}
+
+fn table(family: Family) -> Result<TemporaryTable> {
+    let pid = std::process::id();
+    let mut table = TemporaryTable::create(family, &format!("unproxy-rehearsal-{pid}"))?
+        .context("it needs Linux 5.13 or later, with nftables")?;
+    let zone = (ZONES.start + pid % (ZONES.end - ZONES.start)) as u16;
+    let mut fill = |Entrance(hook, [tracked, untracked])| {
+        table.add_set(tracked)?;
+        table.add_set(untracked)?;
+        table.add_rule(hook, BEFORE_TRACKING, tracked, Action::Zone(zone))?;
+        table.add_rule(hook, PRIORITY, tracked, Action::KeepDestination)?;
+        table.add_rule(hook, BEFORE_TRACKING, untracked, Action::DoNotTrack)
+    };
+    fill(HOST)
+        .and_then(|()| fill(POD))
+        .context("this kernel lacks nftables' nat or conntrack zones")?;
+    Ok(table)
+}

@@ -1,0 +1,331 @@
+//! Which of a cluster's Service addresses are probed.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{AddressKind, Target};
+use crate::rollout::some_of;
+
+const DEFAULT_OF_EACH_KIND: usize = 2;
+const API_SERVICE: &str = "default/kubernetes";
+const DNS_PORT: u16 = 53;
+
+/// What the operator asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    of_each_kind: usize,
+    named: BTreeSet<String>,
+    skipped: BTreeSet<String>,
+    skipped_ports: BTreeSet<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub targets: Vec<Target>,
+    pub not_verified: Vec<String>,
+    /// Named, but there is no such Service.
+    pub unknown: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Service {
+    /// `namespace/name`.
+    pub name: String,
+    pub is_cluster_dns: bool,
+    /// Its annotation leaves it out.
+    pub declines: bool,
+    /// None if kube-proxy does not serve it.
+    pub addresses: Vec<Address>,
+    /// It has a port for SCTP, or for UDP that is not DNS.
+    pub has_silent_ports: bool,
+}
+
+/// One way in to one port of a Service.
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub target: Target,
+    /// The Service's port and the pods'.
+    pub ports: Vec<u16>,
+    /// How many are ready. `None` where that is not known.
+    pub endpoints: Option<usize>,
+}
+
+impl Choice {
+    /// The values of `unproxy_probe_services` and `unproxy_probe_skip_services`.
+    pub fn parse(services: &[&str], skipped: &[&str]) -> Result<Self, String> {
+        let (mut amounts, mut named) = (BTreeSet::new(), BTreeSet::new());
+        for word in words(services) {
+            match word.parse() {
+                Ok(amount) => amounts.insert(amount),
+                Err(_) if word == "all" => amounts.insert(usize::MAX),
+                Err(_) if is_name(&word) => named.insert(word),
+                Err(_) => {
+                    return Err(format!(
+                        "unproxy_probe_services: {word:?} is not a number, `all` or namespace/name"
+                    ));
+                }
+            };
+        }
+        if amounts.len() > 1 {
+            return Err("unproxy_probe_services takes one number, or `all`".into());
+        }
+        let unless_given = if named.is_empty() {
+            DEFAULT_OF_EACH_KIND
+        } else {
+            0
+        };
+        let mut choice = Self {
+            of_each_kind: amounts.pop_first().unwrap_or(unless_given),
+            named,
+            skipped: BTreeSet::new(),
+            skipped_ports: BTreeSet::new(),
+        };
+        for word in words(skipped) {
+            match word.parse() {
+                Ok(port @ 1..) => choice.skipped_ports.insert(port),
+                _ if choice.named.contains(&word) => {
+                    return Err(format!(
+                        "{word} is in both unproxy_probe_services and unproxy_probe_skip_services"
+                    ));
+                }
+                _ if is_name(&word) => choice.skipped.insert(word),
+                _ => {
+                    return Err(format!(
+                        "unproxy_probe_skip_services: {word:?} is not a port or namespace/name"
+                    ));
+                }
+            };
+        }
+        Ok(choice)
+    }
+
+    pub fn wants_none(&self) -> bool {
+        self.of_each_kind == 0 && self.named.is_empty()
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = &str> {
+        self.named.iter().map(String::as_str)
+    }
+
+    /// The same for the same Services, in whatever order they come.
+    pub fn sample(&self, services: &[Service]) -> Sample {
+        if self.wants_none() {
+            return Sample::default();
+        }
+        let mut targets = BTreeSet::new();
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        let (mut unknown, mut left_out) = (self.named.clone(), BTreeSet::new());
+        for service in services {
+            let is_named = unknown.remove(&service.name);
+            let allowed: Vec<_> = self.allowed(service).collect();
+            if is_named && allowed.is_empty() {
+                left_out.insert(&service.name);
+            }
+            for address in allowed {
+                let mut target = address.target.clone();
+                if is_named {
+                    // With the policy Local, most nodes have nothing to answer with.
+                    target.required = !target.local;
+                    targets.insert(target);
+                } else if is_vital(service, &target) {
+                    targets.insert(target);
+                } else if address.endpoints != Some(0) {
+                    let kind = (target.address.is_ipv4(), target.protocol, target.kind);
+                    kinds.entry((kind, target.local)).or_default().push(address);
+                }
+            }
+        }
+        for addresses in kinds.into_values() {
+            targets.extend(self.pick(addresses).map(|it| it.target.clone()));
+        }
+
+        let is_wanted = |it: &&Service| self.of_each_kind > 0 || self.named.contains(&it.name);
+        let silent = services
+            .iter()
+            .filter(is_wanted)
+            .filter(|it| it.has_silent_ports);
+        let silent = silent.map(|it| &it.name).collect();
+        let lines = [
+            (
+                left_out,
+                "left out, or without an address that kube-proxy serves and that can be probed",
+            ),
+            (silent, "SCTP, and UDP other than DNS, cannot be probed"),
+        ];
+        let lines = lines.into_iter().filter(|(names, _)| !names.is_empty());
+        Sample {
+            targets: targets.into_iter().collect(),
+            not_verified: lines
+                .map(|(names, why)| format!("{}: {why}", some_of(names)))
+                .collect(),
+            unknown: unknown.into_iter().collect(),
+        }
+    }
+
+    fn allowed<'a>(&self, service: &'a Service) -> impl Iterator<Item = &'a Address> {
+        let is_skipped = service.declines || self.skipped.contains(&service.name);
+        service.addresses.iter().filter(move |address| {
+            let mut ports = address
+                .ports
+                .iter()
+                .copied()
+                .chain([address.target.address.port()]);
+            !is_skipped && !ports.any(|it| self.skipped_ports.contains(&it))
+        })
+    }
+
+    /// Of one kind: one address each of so many Services, or all there are.
+    fn pick<'a>(&self, mut addresses: Vec<&'a Address>) -> impl Iterator<Item = &'a Address> {
+        addresses.sort_by_key(|it| {
+            // With the policy Local, more endpoints answer on more nodes.
+            let reach = it.endpoints.filter(|_| it.target.local);
+            (Reverse(reach), &it.target.service, it.target.address)
+        });
+        let (mut seen, takes_all) = (BTreeSet::new(), self.of_each_kind == usize::MAX);
+        addresses.retain(|it| takes_all || seen.insert(&it.target.service));
+        addresses.into_iter().take(self.of_each_kind)
+    }
+}
+
+/// In every sample, and beside its count.
+fn is_vital(service: &Service, target: &Target) -> bool {
+    let is_dns = service.is_cluster_dns && target.address.port() == DNS_PORT;
+    target.kind == AddressKind::Cluster && (is_dns || service.name == API_SERVICE)
+}
+
+fn words(items: &[&str]) -> impl Iterator<Item = String> {
+    let words = items.iter().flat_map(|it| it.split([',', ' ', '\t', '\n']));
+    words.filter(|it| !it.is_empty()).map(str::to_lowercase)
+}
+
+fn is_name(word: &str) -> bool {
+    let is_label = |part: &str| {
+        !part.is_empty()
+            && part
+                .bytes()
+                .all(|it| it.is_ascii_alphanumeric() || it == b'-')
+    };
+    word.split_once('/')
+        .is_some_and(|(namespace, name)| is_label(namespace) && is_label(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rollout::probe::Protocol;
+
+    fn service(name: &str, addresses: &[&str], change: fn(&mut Address)) -> Service {
+        let address = |text: &&str| {
+            let target = Target {
+                address: text.parse().unwrap(),
+                protocol: [Protocol::Tcp, Protocol::Dns][usize::from(text.ends_with(":53"))],
+                kind: AddressKind::Cluster,
+                service: name.into(),
+                local: false,
+                required: false,
+            };
+            let (ports, endpoints) = (Vec::new(), Some(1));
+            let mut address = Address {
+                target,
+                ports,
+                endpoints,
+            };
+            change(&mut address);
+            address
+        };
+        Service {
+            name: name.into(),
+            is_cluster_dns: name == "z/dns",
+            declines: name == "a/shy",
+            addresses: addresses.iter().map(address).collect(),
+            has_silent_ports: name == "a/syslog",
+        }
+    }
+
+    fn sample(services: &str, skipped: &str) -> Sample {
+        let mut cluster = vec![
+            service(API_SERVICE, &["10.0.0.1:443"], |_| {}),
+            service("z/dns", &["10.0.0.2:53", "10.0.0.2:9153"], |_| {}),
+            service("a/empty", &["10.0.0.3:80"], |it| it.endpoints = Some(0)),
+            service("a/shy", &["10.0.0.4:80"], |_| {}),
+            service("b/db", &["10.0.0.5:13306"], |it| it.ports = vec![3306]),
+            service(
+                "c/web",
+                &["10.0.0.6:80", "10.0.0.6:81", "[fd00::6]:80"],
+                |_| {},
+            ),
+            service("d/web", &["10.0.0.7:80"], |it| it.endpoints = None),
+            service("e/few", &["10.0.0.8:80"], |it| it.target.local = true),
+            service("f/many", &["10.0.0.9:80"], |it| {
+                (it.target.local, it.endpoints) = (true, Some(9));
+            }),
+            service("a/syslog", &[], |_| {}),
+        ];
+        let choice = Choice::parse(&[services], &[skipped]).unwrap();
+        let sample = choice.sample(&cluster);
+        cluster.reverse();
+        assert_eq!(choice.sample(&cluster), sample);
+        sample
+    }
+
+    #[test]
+    fn each_choice_gives_its_targets() {
+        for (services, skipped, expected) in [
+            ("0", "", ""),
+            ("1", "", "1:443 2:53 5:13306 9:80 6]:80"),
+            ("1", "3306, z/dns", "1:443 6:80 9:80 6]:80"),
+            ("", "3306", "1:443 2:53 6:80 7:80 8:80 9:80 6]:80"),
+            (
+                "ALL",
+                "81 c/nothing",
+                "1:443 2:53 2:9153 5:13306 6:80 7:80 8:80 9:80 6]:80",
+            ),
+            ("a/empty, e/few", "", "1:443 2:53 3:80! 8:80"),
+            ("1 c/web", "b/db", "1:443 2:53 6:80! 6:81! 7:80 9:80 6]:80!"),
+        ] {
+            let short = |it: &Target| {
+                let address = it.address.to_string();
+                let end = address.replace("10.0.0.", "").replace("[fd00::", "");
+                end + if it.required { "!" } else { "" }
+            };
+            let found: Vec<_> = sample(services, skipped)
+                .targets
+                .iter()
+                .map(short)
+                .collect();
+            assert_eq!(
+                found.join(" "),
+                expected,
+                "{services:?} without {skipped:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn it_says_what_it_cannot_probe() {
+        let named = sample("a/shy b/db c/nothing", "3306");
+        assert_eq!(named.unknown, ["c/nothing"]);
+        assert!(matches!(&named.not_verified[..], [it] if it.starts_with("a/shy, b/db: left out")));
+        let line = "a/syslog: SCTP, and UDP other than DNS, cannot be probed";
+        assert_eq!(sample("", "").not_verified, [line]);
+    }
+
+    #[test]
+    fn bad_values_are_named() {
+        for (services, skipped, words) in [
+            ("web", "", "\"web\" is not a number"),
+            ("-1", "", "\"-1\" is not"),
+            ("a/b/c", "", "\"a/b/c\" is not"),
+            ("../x", "", "\"../x\" is not"),
+            ("1 all", "", "takes one number"),
+            ("", "0", "\"0\" is not a port"),
+            ("", "65536", "\"65536\" is not a port"),
+            ("a/b", "A/B", "a/b is in both"),
+        ] {
+            let error = Choice::parse(&[services], &[skipped]).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+use std::net::UdpSocket;
+use std::process::Stdio;
+use std::time::Duration;
+
+use unproxy::node::probe::{Limits, rehearse};
+use unproxy::rollout::probe::{Probe, Rehearsal};
+
+use super::network::*;
+use crate::support::{Node, on_new_node};
+
+const RULESET: &str = "nft -s list ruleset 2>/dev/null";
+
+fn in_each_mode(test: impl Fn(&Node, &Network, &Neighbour) + Sync) {
+    let native = in_nftables();
+    for (backend, rules) in [
+        ("nft", IN_IPTABLES),
+        ("legacy", IN_IPTABLES),
+        ("nft", &native),
+    ] {
+        on_new_node(backend, |node| {
+            let (network, pod) = (Network::new(node), Neighbour::cabled(node, 1, true));
+            node.sh(rules);
+            test(node, &network, &pod);
+        });
+    }
+}
+
+#[track_caller]
+pub fn would_break(probes: &[Probe]) -> Vec<Probe> {
+    match rehearse(probes, LIMITS, None).unwrap() {
+        Rehearsal::Passed => Vec::new(),
+        Rehearsal::Failed(outcomes) => failed(&outcomes),
+        Rehearsal::NotRehearsed(why) => panic!("{why}"),
+    }
+}
+
+#[track_caller]
+pub fn why_not(probes: &[Probe]) -> String {
+    match rehearse(probes, LIMITS, None).unwrap() {
+        Rehearsal::NotRehearsed(why) => why,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn it_names_what_the_replacement_does_not_serve() {
+    in_each_mode(|node, _, _| {
+        let (all, before) = (probes(&ALL), node.sh(RULESET));
+        assert_eq!(would_break(&all), all);
+        assert_eq!(node.sh(RULESET), before);
+
+        node.sh(&serving("stand-in", -110));
+        assert_eq!(would_break(&all), []);
+        node.sh("nft insert rule inet stand-in services meta nfproto ipv6 udp dport 53 return");
+        assert_eq!(would_break(&all), probes(&[DNS6]));
+        node.sh("nft flush chain inet stand-in prerouting");
+        assert_eq!(would_break(&all), all[3..]);
+    });
+}
+
+#[test]
+fn a_replacement_behind_netfilter_passes() {
+    in_each_mode(|node, network, _| {
+        network.server.sh(node, &serving("stand-in", -110));
+        assert_eq!(would_break(&probes(&ALL)), []);
+    });
+}
+
+#[test]
+fn a_replacement_that_is_hidden_too_is_not_judged() {
+    in_each_mode(|node, _, _| {
+        for priority in [-101, 10] {
+            node.sh(&serving("late", priority));
+            assert!(why_not(&probes(&ALL)).contains("the chain services of the table late"));
+            node.sh("nft delete table inet late");
+        }
+        node.sh("ipt -t nat -N OTHER; ipt -t nat -I OUTPUT -j OTHER
+            ipt -t nat -A OTHER -d 10.96.0.80 -p tcp --dport 80 -j DNAT --to 10.244.0.2:8080");
+        assert!(why_not(&probes(&[WEB])).contains("the chain OTHER of the table nat"));
+        assert_eq!(would_break(&probes(&[WEB, DNS])), probes(&[DNS]));
+    });
+}
+
+#[test]
+fn what_has_stopped_answering_is_not_blamed_on_the_replacement() {
+    on_new_node("nft", |node| {
+        let _network = Network::new(node);
+        node.sh(IN_IPTABLES);
+        node.sh(&serving("stand-in", -110));
+        assert_eq!(would_break(&probes(&[WEB, "10.96.0.81:80"])), []);
+        assert!(why_not(&probes(&["10.96.0.81:80"])).contains("stopped answering"));
+    });
+}
+
+/// Without retries, from each port that a probe may have had.
+fn ask_from_every_port() {
+    for port in 40000..40002 {
+        let client = UdpSocket::bind(("0.0.0.0", port)).unwrap();
+        client.set_read_timeout(Some(LIMITS.timeout)).unwrap();
+        client.connect(DNS).unwrap();
+        client.send(b"?").unwrap();
+        client.recv(&mut [0]).unwrap();
+    }
+}
+
+const TWO_PORTS: &str = "sysctl -qw net.ipv4.ip_local_port_range='40000 40001'";
+const TO_BE_KILLED: &str = "UNPROXY_TEST_TO_BE_KILLED";
+
+#[test]
+fn a_kill_leaves_no_table_and_nothing_that_a_later_client_would_meet() {
+    if std::env::var_os(TO_BE_KILLED).is_some() {
+        let timeout = Duration::from_secs(300);
+        rehearse(&probes(&[DNS]), Limits { timeout, ..LIMITS }, None).unwrap();
+        return;
+    }
+    on_new_node("nft", |node| {
+        let (network, pod) = (Network::new(node), Neighbour::cabled(node, 1, true));
+        node.sh(IN_IPTABLES);
+        node.sh(TWO_PORTS);
+        pod.sh(node, TWO_PORTS);
+        let silence = "nft insert rule inet gateway in ip daddr 10.96.0.10 drop";
+        network.server.sh(node, silence);
+        let before = node.sh(RULESET);
+
+        let name = "probes::rehearsal::a_kill_leaves_no_table";
+        let mut command = node.command(std::env::current_exe().unwrap());
+        command
+            .arg(name)
+            .env(TO_BE_KILLED, "1")
+            .stdout(Stdio::null());
+        let mut rehearsing = command.spawn().unwrap();
+        let during = node.sh(&format!(
+            "timeout 200 sh -c 'until [ $(conntrack -L -d 10.96.0.10 | wc -l) = 2 ]; do sleep 0.1; done'
+            {RULESET}"
+        ));
+        // Another pod may have the very port that is hidden for this one.
+        Neighbour::cabled(node, 2, true).inside(ask_from_every_port);
+        rehearsing.kill().unwrap();
+        rehearsing.wait().unwrap();
+
+        assert!(
+            during.contains("10.244.1.2 . 10.96.0.10 . udp . 4000"),
+            "{during}"
+        );
+        assert_eq!(node.sh(RULESET), before);
+        ask_from_every_port();
+        pod.inside(ask_from_every_port);
+    });
+}

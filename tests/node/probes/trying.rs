@@ -1,0 +1,175 @@
+use std::net::UdpSocket;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use unproxy::node::probe::{Limits, run};
+use unproxy::rollout::probe::{Origin, Probe, Probed};
+
+use super::network::*;
+use crate::support::{Node, on_new_node};
+
+const IMPATIENT: Limits = Limits {
+    attempts: 1,
+    timeout: Duration::from_secs(2),
+};
+
+fn served(test: impl FnOnce(&Node, &Network) + Send) {
+    on_new_node("nft", |node| {
+        let network = Network::new(node);
+        node.sh(IN_IPTABLES);
+        test(node, &network);
+    });
+}
+
+fn pod_address(probed: &Probed) -> String {
+    probed.pod.as_ref().unwrap().addresses[0].to_string()
+}
+
+fn refuse(node: &Node, source: &str) {
+    node.sh(&format!(
+        "ipt -A FORWARD -s {source} -p tcp -j REJECT --reject-with tcp-reset"
+    ));
+}
+
+#[test]
+fn host_and_pod_reach_both_families_and_send_no_payload() {
+    served(|node, network| {
+        let _pod = Neighbour::cabled(node, 1, true);
+        let dead = ["10.96.0.81:80", "10.96.0.11:53"];
+        let probed = run(&probes(&[&ALL[..], &dead].concat()), LIMITS, None).unwrap();
+        assert_eq!(probed.outcomes.len(), 12);
+        assert_eq!(failed(&probed.outcomes), probes(&dead));
+        assert_eq!(probed.not_verified, [""; 0]);
+        assert_eq!(pod_address(&probed), "10.244.1.2");
+        while network.seen.connections.load(Relaxed) < 4 {
+            std::thread::yield_now();
+        }
+        assert_eq!(network.seen.payload.load(Relaxed), 0);
+
+        run(&probes(&[DNS]), LIMITS, None).unwrap();
+        let question =
+            b"\0\x01\0\0\0\0\0\0\x0210\x010\x0296\x0210\x07in-addr\x04arpa\0\0\x0c\0\x01";
+        assert_eq!(network.seen.query.lock().unwrap()[4..], *question);
+    });
+}
+
+#[test]
+fn only_a_plain_pod_of_this_node_is_used() {
+    served(|node, _| {
+        let _container = Neighbour::cabled(node, 1, false);
+        let elsewhere = Neighbour::alone(node, true);
+        elsewhere.sh(
+            node,
+            "ip link add eth0 up type veth; ip address add 10.9.0.2/24 dev eth0",
+        );
+        let probed = run(&probes(&[WEB]), LIMITS, None).unwrap();
+        assert_eq!(probed.not_verified, ["from a pod: none runs on this node"]);
+        assert_eq!((probed.outcomes.len(), probed.pod), (1, None));
+
+        let meshed = [(2, "nft"), (3, "legacy")].map(|(number, backend)| {
+            let pod = Neighbour::cabled(node, number, true);
+            let rule = "-t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 15001";
+            pod.sh(node, &format!("iptables-{backend} {rule}"));
+            pod
+        });
+        let probed = run(&probes(&[WEB]), LIMITS, None).unwrap();
+        assert!(
+            probed.not_verified[0].contains("nat rules of its own"),
+            "{probed:?}"
+        );
+
+        let _plain = Neighbour::cabled(node, 4, true);
+        let probed = run(&probes(&[WEB]), LIMITS, None).unwrap();
+        assert_eq!(pod_address(&probed), "10.244.4.2");
+        drop(meshed);
+    });
+}
+
+#[test]
+fn a_pod_without_the_family_cannot_verify_it() {
+    served(|node, _| {
+        let older = Neighbour::cabled(node, 1, true);
+        older.sh(node, "ip address del fd00:244:1::2/64 dev eth0");
+        let probed = run(&probes(&[WEB, WEB6]), LIMITS, None).unwrap();
+        assert_eq!(
+            (probed.outcomes.len(), failed(&probed.outcomes)),
+            (3, vec![])
+        );
+        let line = "[fd00:96::80]:80 from a pod: the pod has no address of that family";
+        assert_eq!(probed.not_verified, [line]);
+
+        let _dual = Neighbour::cabled(node, 2, true);
+        let probed = run(&probes(&[WEB, WEB6]), LIMITS, None).unwrap();
+        assert_eq!(pod_address(&probed), "10.244.2.2");
+    });
+}
+
+#[test]
+fn the_same_pod_is_used_while_it_lives_and_no_other_is_blamed() {
+    served(|node, _| {
+        let _blocked = Neighbour::cabled(node, 1, true);
+        refuse(node, "10.244.1.2");
+        let open = Neighbour::cabled(node, 2, true);
+        let web = probes(&[WEB]);
+        let before = run(&web, LIMITS, None).unwrap();
+        assert_eq!(pod_address(&before), "10.244.2.2");
+        assert_eq!(failed(&before.outcomes), []);
+
+        let newer = Neighbour::cabled(node, 3, true);
+        refuse(node, "10.244.2.2");
+        let after = run(&web, LIMITS, before.pod.as_ref()).unwrap();
+        assert_eq!(
+            (failed(&after.outcomes), &after.pod),
+            (web[1..].to_vec(), &before.pod)
+        );
+
+        drop(open);
+        let after = run(&web, LIMITS, before.pod.as_ref()).unwrap();
+        assert_eq!((after.outcomes.len(), failed(&after.outcomes)), (2, vec![]));
+
+        drop(newer);
+        let after = run(&web, LIMITS, before.pod.as_ref()).unwrap();
+        assert_eq!((after.outcomes.len(), failed(&after.outcomes)), (1, vec![]));
+        assert!(after.not_verified[0].contains("has ended"), "{after:?}");
+    });
+}
+
+#[test]
+fn an_old_conntrack_entry_answers_no_query() {
+    served(|node, _| {
+        node.sh("sysctl -qw net.ipv4.ip_local_port_range='40000 40003'");
+        for port in 40000..40003 {
+            let client = UdpSocket::bind(("0.0.0.0", port)).unwrap();
+            client.send_to(b"?", DNS).unwrap();
+            client.recv(&mut [0]).unwrap();
+        }
+        node.sh("ipt -t nat -F KUBE-SERVICES");
+        for _ in 0..8 {
+            let probed = run(&probes(&[DNS])[..1], LIMITS, None).unwrap();
+            assert_eq!(failed(&probed.outcomes).len(), 1);
+        }
+    });
+}
+
+#[test]
+fn thousands_answer_and_a_dead_node_is_not_tried_to_the_end() {
+    served(|node, _| {
+        node.sh("ipt -t nat -A OUTPUT -d 10.97.0.0/16 -p tcp -j DNAT --to 10.244.0.2:8080");
+        let one = |number: u32| Probe {
+            origin: Origin::Host,
+            ..probes(&[&format!("10.97.{}.{}:80", number >> 8, number & 255)]).remove(0)
+        };
+        let many: Vec<_> = (0..5000).map(one).collect();
+        let probed = run(&many, LIMITS, None).unwrap();
+        assert_eq!(
+            (probed.outcomes.len(), failed(&probed.outcomes)),
+            (5000, vec![])
+        );
+
+        node.sh("ipt -A OUTPUT -j DROP");
+        let probed = run(&many, IMPATIENT, None).unwrap();
+        assert!((1..5000).contains(&probed.outcomes.len()));
+        assert_eq!(failed(&probed.outcomes).len(), probed.outcomes.len());
+        assert!(probed.not_verified[0].ends_with("not tried, as most of the others failed"));
+    });
+}
