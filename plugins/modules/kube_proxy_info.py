@@ -47,6 +47,14 @@ options:
     elements: str
     default: []
     version_added: 0.2.0
+  saved_rules:
+    description:
+      - With V(purge), RV(hazards) also has the traffic that the rule files loaded at boot would drop
+        once kube-proxy's lines are out of them. No file is changed.
+    type: str
+    choices: [warn, purge]
+    default: warn
+    version_added: 0.2.0
   probe:
     description:
       - Targets to connect to, each as C(address:port) or C([address]:port).

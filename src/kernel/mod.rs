@@ -97,7 +97,7 @@ fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 }
 
 /// The address at the start of `bytes`.
-fn ip_at(family: Family, bytes: &[u8]) -> Option<std::net::IpAddr> {
+pub fn ip_at(family: Family, bytes: &[u8]) -> Option<std::net::IpAddr> {
     match family {
         Family::Ip => bytes_at::<4>(bytes, 0).map(Into::into),
         Family::Ip6 => bytes_at::<16>(bytes, 0).map(Into::into),

@@ -10,6 +10,7 @@ use crate::model::Counter;
 const GET: u16 = 7 << 8 | 1;
 const DELETE: u16 = 7 << 8 | 3;
 const NAME: u16 = 1;
+const PACKETS: u16 = 2;
 const USE: u16 = 4;
 
 pub fn list() -> Result<Vec<Counter>> {
@@ -24,6 +25,7 @@ pub fn list() -> Result<Vec<Counter>> {
                 counters.push(Counter {
                     name: counter.string(NAME)?,
                     references,
+                    packets: counter.array(PACKETS).map_or(0, u64::from_be_bytes),
                 });
                 Ok(())
             },

@@ -1,14 +1,17 @@
 //! Plain data: what `kernel` reads from a node, and `ownership` judges.
 
+mod matches;
 mod rules;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-pub use rules::{Backend, Chain, Destination, OtherUser, Rule, Table, Target};
+pub use matches::{Field, Test, Values, Word, state};
+pub use rules::{Backend, Branch, Chain, Destination, OtherUser, Rule, Table, Target};
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -88,6 +91,8 @@ pub struct NativeTable {
     /// Bound to the socket of a running program, so that nobody else may delete it.
     pub locked: bool,
     pub frontends: Vec<Frontend>,
+    /// Empty unless they were asked for.
+    pub cluster_ips: Vec<IpAddr>,
 }
 
 #[derive(Debug, Default)]
@@ -113,6 +118,7 @@ pub enum Member {
 pub struct Counter {
     pub name: String,
     pub references: usize,
+    pub packets: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -147,18 +153,31 @@ pub struct Address {
 pub struct Node {
     pub tables: Vec<Table>,
     pub native_tables: Vec<NativeTable>,
+    /// Other owners' nftables tables that filter what arrives. Empty unless they were asked for.
+    pub other_firewalls: Vec<Table>,
     pub sets: Vec<IpSet>,
     pub counters: Vec<Counter>,
     pub services: Vec<VirtualService>,
     pub ipvs_link: Option<Link>,
     pub router_link: Option<Link>,
     pub addresses: Vec<Address>,
+    /// The name of each device that has an address, by its index.
+    pub devices: BTreeMap<u32, Values>,
+    /// The names of the devices with a default route.
+    pub uplinks: Values,
     /// The CNI configs that name the masquerade mark's chain.
     pub mark_users: Vec<String>,
     pub routes_localnet: bool,
 }
 
 impl Node {
+    pub fn devices_holding(&self, wanted: impl Fn(IpAddr) -> bool) -> Values {
+        let addresses = self.addresses.iter().filter(|it| wanted(it.net.addr()));
+        addresses
+            .filter_map(|it| self.devices.get(&it.link).cloned())
+            .collect()
+    }
+
     pub fn addresses_on(&self, link: Option<Link>) -> impl Iterator<Item = &Address> {
         self.addresses
             .iter()

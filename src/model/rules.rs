@@ -1,9 +1,9 @@
 //! An iptables table, in one shape for both backends and for saved files.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::Family;
+use super::{Family, Field, Test};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
@@ -23,6 +23,8 @@ impl Backend {
 pub struct Table {
     pub backend: Backend,
     pub family: Family,
+    /// Of the nftables family `inet`, as it acts on the packets of `family`.
+    pub is_inet: bool,
     pub name: String,
     pub chains: Vec<Chain>,
     pub other_users: Vec<OtherUser>,
@@ -35,6 +37,7 @@ impl Table {
         Self {
             backend,
             family,
+            is_inet: false,
             name: name.to_owned(),
             chains: Vec::new(),
             other_users: Vec::new(),
@@ -54,7 +57,10 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{} {} {}", self.backend.name(), self.family, self.name)
+        match self.is_inet {
+            true => write!(out, "nft inet {}", self.name),
+            false => write!(out, "{} {} {}", self.backend.name(), self.family, self.name),
+        }
     }
 }
 
@@ -64,6 +70,8 @@ pub struct Chain {
     /// The kernel sends packets here without a jump.
     pub is_base: bool,
     pub drops_by_policy: bool,
+    /// For a chain on the input hook.
+    pub input_priority: Option<i32>,
     /// `None` until read. Most of a large node's rules never need to be.
     pub rules: Option<Vec<Rule>>,
 }
@@ -87,26 +95,60 @@ pub struct OtherUser {
     pub chains: Vec<String>,
 }
 
-/// What a rule refers to, and enough of its matches to tell which Service it is for.
+/// What a rule refers to, and what it matches.
 #[derive(Debug, Default)]
 pub struct Rule {
     /// The nft handle, the legacy entry's number, or the line of a file.
     pub id: u64,
     pub target: Target,
+    pub is_goto: bool,
+    /// Changes the destination: DNAT or REDIRECT.
+    pub translates: bool,
+    /// What a verdict map does in place of `target`.
+    pub branches: Vec<Branch>,
     /// The chains that it reaches through verdict maps.
     pub mapped_chains: Vec<String>,
     pub sets: Vec<String>,
     pub counters: Vec<String>,
     pub comment: String,
-    /// False where every packet matches.
-    pub conditional: bool,
+    pub tests: Vec<Test>,
     pub matches_conntrack: bool,
+    /// This and the next two say which Service it is for.
     pub destination: Destination,
     pub protocol: Option<u8>,
     pub port: Option<u16>,
 }
 
+#[derive(Debug)]
+pub struct Branch {
+    pub test: Test,
+    pub target: Target,
+    pub is_goto: bool,
+}
+
 impl Rule {
+    /// Fills in the destination, protocol and port from the tests.
+    pub fn summarized(mut self, family: Family) -> Self {
+        for test in &self.tests {
+            let Test::Within(field, values) = test else {
+                continue;
+            };
+            match (field, values.single()) {
+                (Field::Destination, None) => self.destination = Destination::Other,
+                (Field::Destination, Some(bits)) => {
+                    self.destination = Destination::Host(match family {
+                        Family::Ip => Ipv4Addr::from_bits(bits as u32).into(),
+                        Family::Ip6 => Ipv6Addr::from_bits(bits).into(),
+                    });
+                }
+                (Field::Protocol, Some(number)) => self.protocol = Some(number as u8),
+                (Field::Port, Some(number)) => self.port = Some(number as u16),
+                _ => {}
+            }
+        }
+        self
+    }
+
     pub fn jump(&self) -> Option<&str> {
         match &self.target {
             Target::Chain(name) => Some(name),
@@ -121,13 +163,14 @@ impl Rule {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Target {
     /// By jump or goto.
     Chain(String),
     Accept,
     /// Drop or reject.
     Refuse,
+    Return,
     #[default]
     Other,
 }

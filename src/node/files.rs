@@ -36,6 +36,10 @@ pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     Ok(Some(bytes))
 }
 
+pub fn read_text(path: &Path, limit: u64) -> Result<Option<String>> {
+    Ok(read(path, limit)?.map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
+}
+
 /// The files that a shell would find for this pattern.
 pub fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
     let options = glob::MatchOptions {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::flows::Journal;
-use super::observe::look;
+use super::observe::look_at_firewalls_too;
 use super::options::{
     self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_MODE, KUBELET, SERVICE_CIDRS, SHARED_CIDRS,
 };
@@ -18,7 +18,7 @@ use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
 use crate::model::{Node, Portal, TCP};
-use crate::ownership::plan::{Plan, Scope};
+use crate::ownership::plan::Plan;
 use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, accepts, catalog, survey};
 
@@ -37,6 +37,7 @@ pub const MODULE: Module = Module {
         KUBELET,
         hazards::NODE_ADDRESSES,
         hazards::POD_CIDRS,
+        hazards::SAVED_RULES,
         Opt::new(
             "probe",
             Kind::List(|it| probe::parse_target(it).map(drop)),
@@ -81,7 +82,7 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
 }
 
 fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
-    let (seen, plan) = while_busy(PATIENCE, || look(policy, Scope::Both))?;
+    let (seen, plan) = while_busy(PATIENCE, || look_at_firewalls_too(policy))?;
     let node = &seen.node;
     add_notes(report, &plan.notes);
     let remembered = Journal::open(None, true, report)?.remembered();
@@ -136,7 +137,7 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
             accepts::relied_on(node, table, |chain| doomed.disconnects(table, chain))
         });
     report.set("relies_on_accept_rules", relied_on.collect::<Vec<_>>());
-    report.set("hazards", hazards::find(node, &proxies));
+    report.set("hazards", hazards::find(args, node, &proxies)?);
     let foreign = survey::foreign_services(node, &plan, policy)
         .into_iter()
         .take(MOST_SERVICES_LISTED);

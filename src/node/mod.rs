@@ -2,7 +2,9 @@
 
 mod apply;
 mod carry;
+mod cni;
 mod describe;
+mod empty_mode;
 mod files;
 pub mod flows;
 mod guard;

@@ -1,25 +1,19 @@
 //! One look at the node. It reads no more than the plan needs.
 
-use std::path::Path;
+use std::collections::HashMap;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::files;
+use super::cni;
 use crate::kernel::link::Links;
-use crate::kernel::nftables::Ruleset;
+use crate::kernel::nftables::{Ruleset, TableHeader};
 use crate::kernel::xtables::{self, LegacyTable};
-use crate::kernel::{SetNames, address, ipset, ipvs, nfacct, sysctl};
-use crate::model::{Backend, Family, NativeTable, Node, Rule, Table};
+use crate::kernel::{SetNames, address, ip_at, ipset, ipvs, nfacct, sysctl};
+use crate::model::{Backend, Family, NativeTable, Node, Rule, Table, Values};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::{Notes, Policy, catalog, chains, frontends, sets};
-
-const CNI_CONFIGS: [&str; 3] = [
-    "/etc/cni/net.d/*.conf",
-    "/etc/cni/net.d/*.conflist",
-    "/etc/cni/net.d/*.json",
-];
 
 /// The node, and the handles through which to change exactly what was seen.
 pub struct Observation {
@@ -34,9 +28,28 @@ pub struct Observation {
 /// Rules that were just deleted hold their sets for a moment more, so
 /// references that nothing explains get a second to go away.
 pub fn look(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
+    look_until_settled(policy, scope, false)
+}
+
+/// Also reads the firewalls that hold nothing of kube-proxy's.
+pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
+    look_until_settled(policy, Scope::Both, true)
+}
+
+/// Far quicker than a look.
+pub fn has_native_table() -> Result<bool> {
+    let tables = Ruleset::open()?.map(|mut it| it.tables()).transpose()?;
+    Ok(tables.iter().flatten().any(is_native))
+}
+
+fn look_until_settled(
+    policy: &Policy,
+    scope: Scope,
+    firewalls: bool,
+) -> Result<(Observation, Plan)> {
     let mut pauses = [20, 80, 300, 600].into_iter().map(Duration::from_millis);
     loop {
-        let seen = observe(policy, scope)?;
+        let seen = observe(policy, scope, firewalls)?;
         let plan = Plan::new(&seen.node, policy, scope);
         let Some(pause) = pauses.next().filter(|_| plan.has_unseen_users) else {
             return Ok((seen, plan));
@@ -46,7 +59,7 @@ pub fn look(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
     }
 }
 
-fn observe(policy: &Policy, scope: Scope) -> Result<Observation> {
+fn observe(policy: &Policy, scope: Scope, firewalls: bool) -> Result<Observation> {
     let links = Links::open()?;
     let mut node = Node {
         sets: ipset::list(sets::needs_members).context("cannot list the ipsets")?,
@@ -75,7 +88,15 @@ fn observe(policy: &Policy, scope: Scope) -> Result<Observation> {
     }
 
     node.counters = nfacct::list().context("cannot list the nfacct counters")?;
-    node.mark_users = mark_users()?;
+    node.mark_users = cni::mark_users()?;
+    node.uplinks = address::uplinks().context("cannot list the routes")?;
+    for link in node.addresses.iter().map(|it| it.link) {
+        node.devices.entry(link).or_insert_with(|| {
+            let name = address::device_name(link);
+            name.map(|it| Values::of_device(&it, false))
+                .unwrap_or_default()
+        });
+    }
     node.routes_localnet = sysctl::read(catalog::ROUTE_LOCALNET)?.is_some_and(|value| value != "0");
     let holds_counter = node
         .counters
@@ -84,6 +105,7 @@ fn observe(policy: &Policy, scope: Scope) -> Result<Observation> {
     let reader = Reader {
         policy,
         reads_every_table: holds_counter || !set_names.is_empty(),
+        reads_firewalls: firewalls,
         set_names,
         mark_users: node.mark_users.clone(),
     };
@@ -114,6 +136,7 @@ struct Reader<'a> {
     mark_users: Vec<String>,
     /// A rule in any table may be what uses one of kube-proxy's sets or counters.
     reads_every_table: bool,
+    reads_firewalls: bool,
 }
 
 impl Reader<'_> {
@@ -141,40 +164,55 @@ impl Reader<'_> {
             return Ok(None);
         };
         let headers = ruleset.tables()?;
-        for family in Family::BOTH {
-            let shared = headers
-                .iter()
-                .filter(|it| it.family == family && Table::NAMES.contains(&it.name.as_str()));
-            let mut tables: Vec<_> = shared
-                .map(|it| Table::new(Backend::Nft, family, &it.name))
-                .collect();
-            if !tables.is_empty() {
-                ruleset.read_chains(family, &mut tables)?;
-            }
-            for table in tables.iter_mut().filter(|table| self.matters(table)) {
-                ruleset.read_maps(table)?;
-                self.read_rules(table, |table, chain| {
-                    ruleset.rules(table, chain, &self.set_names)
-                })?;
-            }
-            node.tables.extend(tables);
-        }
-        for header in headers
+        for (family, is_inet) in Family::BOTH
             .into_iter()
-            .filter(|header| header.name == catalog::NATIVE_TABLE)
+            .flat_map(|it| [(it, false), (it, true)])
         {
-            let mut found = Vec::new();
+            let is_wanted = |it: &&TableHeader| {
+                let is_firewall = self.reads_firewalls && !it.is_dormant && !is_native(it);
+                (it.family, it.is_inet) == (family, is_inet)
+                    && (is_shared(it.is_inet, &it.name) || is_firewall)
+            };
+            let table = |it: &TableHeader| Table {
+                is_inet,
+                ..Table::new(Backend::Nft, family, &it.name)
+            };
+            let mut tables: Vec<_> = headers.iter().filter(is_wanted).map(table).collect();
+            ruleset.read_chains(&mut tables)?;
+            for mut table in tables {
+                if is_shared(is_inet, &table.name) {
+                    if self.matters(&table) {
+                        let is_filter = table.name == "filter";
+                        ruleset.read_maps(&mut table, is_filter)?;
+                        self.read_rules(&mut table, |table, chain| {
+                            ruleset.rules(table, chain, &self.set_names)
+                        })?;
+                    }
+                    node.tables.push(table);
+                } else if table.chains.iter().any(|it| it.input_priority.is_some()) {
+                    read_input_rules(&mut ruleset, &mut table)?;
+                    node.other_firewalls.push(table);
+                }
+            }
+        }
+        for header in headers.into_iter().filter(is_native) {
+            let (mut found, mut cluster_ips) = (Vec::new(), Vec::new());
             for map in catalog::NATIVE_FRONTEND_MAPS {
                 ruleset.keys(&header, map, |key| {
                     found.extend(frontends::of_map_key(header.family, key))
                 })?;
             }
-            let (family, locked) = (header.family, header.locked);
+            if self.reads_firewalls {
+                ruleset.keys(&header, catalog::NATIVE_CLUSTER_IPS, |key| {
+                    cluster_ips.extend(ip_at(header.family, key))
+                })?;
+            }
             node.native_tables.push(NativeTable {
-                family,
+                family: header.family,
                 name: header.name,
-                locked,
+                locked: header.locked,
                 frontends: found,
+                cluster_ips,
             });
         }
         ruleset.ensure_unchanged()?;
@@ -182,7 +220,9 @@ impl Reader<'_> {
     }
 
     fn matters(&self, table: &Table) -> bool {
-        self.reads_every_table || chains::is_concerned(table, self.policy)
+        self.reads_every_table
+            || self.reads_firewalls && table.name == "filter"
+            || chains::is_concerned(table, self.policy)
     }
 
     /// Reads all but the per-Service chains, then those of them that turn out to stay.
@@ -206,18 +246,27 @@ impl Reader<'_> {
     }
 }
 
-/// portmap's `externalSetMarkChain` needs the chain for the next pod, though no rule shows it yet.
-fn mark_users() -> Result<Vec<String>> {
-    let quoted = format!("\"{}\"", catalog::MARK_MASQ);
-    let mut users = Vec::new();
-    for pattern in CNI_CONFIGS {
-        for path in files::matching(Path::new(pattern))? {
-            let bytes = files::read(&path, files::LARGEST_CONFIG)
-                .with_context(|| format!("cannot read the CNI config {}", path.display()))?;
-            if bytes.is_some_and(|bytes| encoding_rs::UTF_8.decode(&bytes).0.contains(&quoted)) {
-                users.push(path.display().to_string());
-            }
-        }
+/// One of iptables' tables.
+fn is_shared(is_inet: bool, name: &str) -> bool {
+    !is_inet && Table::NAMES.contains(&name)
+}
+
+fn is_native(table: &TableHeader) -> bool {
+    !table.is_inet && table.name == catalog::NATIVE_TABLE
+}
+
+/// Reads the chains on the input hook, and those that they reach.
+fn read_input_rules(ruleset: &mut Ruleset, table: &mut Table) -> Result<()> {
+    ruleset.read_maps(table, true)?;
+    let names = table.chains.iter().map(|chain| chain.name.clone());
+    let mut unread: HashMap<_, _> = names.zip(0..).collect();
+    let on_input = table.chains.iter().filter(|it| it.input_priority.is_some());
+    let mut wanted: Vec<_> = on_input.filter_map(|it| unread.remove(&it.name)).collect();
+    while let Some(chain) = wanted.pop() {
+        let rules = ruleset.rules(table, chain, &SetNames::new())?;
+        let reached = rules.iter().flat_map(Rule::reached_chains);
+        wanted.extend(reached.filter_map(|name| unread.remove(name)));
+        table.chains[chain].rules = Some(rules);
     }
-    Ok(users)
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::files;
+use super::{empty_mode, files};
 use crate::ansible::{Args, Kind, Opt};
 use crate::ownership::{Mode, Policy, Ranges};
 use crate::proxy_config::ProxyConfig;
@@ -49,40 +49,48 @@ pub const KUBELET: Opt = Opt::new(
 pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
     ensure!(
         !args.is_blank(KEEP_MODE.name),
-        "keep_mode is empty, which to kube-proxy means iptables and here would mean none. Name one of the two"
+        "keep_mode is empty, which to kube-proxy means its default mode and here would mean none. Name a mode, or none"
     );
-    let ranges = |name| {
-        let texts = args.list(name).unwrap_or_default();
-        Ranges(texts.into_iter().flat_map(Ranges::parse_one).collect())
-    };
     let config = args.path(CONFIG_FILE.name).map(|path| {
         read_config(&path).with_context(|| format!("cannot use config_file {}", path.display()))
     });
     let config = config.transpose()?;
+    let mut warning = None;
     let keep = match (args.text(KEEP_MODE.name), &config) {
         (Some("configured"), None) => bail!("keep_mode `configured` needs config_file"),
-        (Some("configured"), Some(config)) => Some(config.named_mode.unwrap_or(Mode::Iptables)),
+        (Some("configured"), Some(config)) => match config.named_mode {
+            None => {
+                Some(empty_mode::meaning(config, &mut warning).map_err(super::explain_privileges)?)
+            }
+            named => named,
+        },
         (name, _) => name.and_then(Mode::named),
     };
     ensure!(
         !(kubelet && keep.is_some()),
         "`kubelet` is for a node that has left its cluster, so it cannot be combined with keep_mode"
     );
-    let mut shared = ranges(SHARED_CIDRS.name);
+    let mut shared = ranges(args, SHARED_CIDRS.name);
     shared
         .0
         .extend(config.into_iter().flat_map(|config| config.excluded.0));
     Ok(Policy {
         keep,
-        exclude: ranges(EXCLUDE_CIDRS.name),
+        warning,
+        exclude: ranges(args, EXCLUDE_CIDRS.name),
         shared,
-        service_ranges: ranges(SERVICE_CIDRS.name),
+        service_ranges: ranges(args, SERVICE_CIDRS.name),
         kubelet,
         only_backend: None,
     })
 }
 
+pub fn ranges(args: &Args, name: &str) -> Ranges {
+    let texts = args.list(name).unwrap_or_default();
+    Ranges(texts.into_iter().flat_map(Ranges::parse_one).collect())
+}
+
 pub fn read_config(path: &std::path::Path) -> Result<ProxyConfig> {
-    let bytes = files::read(path, files::LARGEST_CONFIG)?.context("there is no such file")?;
-    ProxyConfig::parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    let text = files::read_text(path, files::LARGEST_CONFIG)?;
+    ProxyConfig::parse(&text.context("there is no such file")?)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::describe::{kind, section};
 use super::files;
 use crate::ansible::Report;
-
+use crate::ownership::accepts::Reliance;
 use crate::ownership::frontends::Frontends;
 use crate::ownership::saved::{self, Finding, Format, Known, LOCATIONS, SavedFile};
 
@@ -76,6 +76,21 @@ impl SavedRules {
             .collect()
     }
 
+    /// The traffic that the files would drop at the next boot, once they are purged.
+    pub fn reliances(&self) -> impl Iterator<Item = Reliance> {
+        self.dirty.iter().flat_map(|(file, finding)| {
+            finding.reliances.iter().map(|it| Reliance {
+                problem: format!(
+                    "in {}, which is loaded at boot, {}",
+                    file.path.display(),
+                    it.problem
+                ),
+                remedy: it.remedy.clone(),
+                is_certain: it.is_certain,
+            })
+        })
+    }
+
     pub fn warn(&self, report: &mut Report) {
         self.unreadable
             .iter()
@@ -105,6 +120,7 @@ impl SavedRules {
         if !problems.is_empty() {
             bail!("cannot purge the saved rules: {}", problems.join("; "));
         }
+        self.reliances().for_each(|it| report.warn(it.to_string()));
         let mut backups = Vec::new();
         for (file, finding) in &self.dirty {
             if !check_mode {

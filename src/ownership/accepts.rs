@@ -1,50 +1,219 @@
 //! Traffic that a strict firewall lets through only because of kube-proxy's accept rules.
 
-use super::catalog::{self, Holds};
-use crate::model::{Node, Rule, Table, Target};
+use std::fmt;
 
-/// A built-in chain, kube-proxy's chain that accepts there, and what it accepts.
-const ACCEPTORS: [(&str, &str, &str); 3] = [
-    ("FORWARD", catalog::FORWARD, "forwarded Service traffic"),
-    ("INPUT", "KUBE-NODEPORTS", "load balancers' health checks"),
-    ("INPUT", "KUBE-NODE-PORT", "load balancers' health checks"),
-];
+use super::catalog;
+use super::firewall::{Decision, Site, Traffic, Walk, is_routable};
+use crate::model::{
+    Chain, Family, Field, Member, Node, Rule, TCP, Table, Target, Test, Values, Word, state,
+};
 
-/// A sentence for each of kube-proxy's chains that is `concerned` and that traffic depends on.
-pub fn relied_on(node: &Node, table: &Table, concerned: impl Fn(&str) -> bool) -> Vec<String> {
-    let has_members = |name: &String| {
-        let is_health_ports =
-            catalog::proxy_set(name).is_some_and(|it| it.holds == Holds::HealthPorts);
-        !is_health_ports
-            || node
-                .sets
-                .iter()
-                .any(|set| set.name == *name && !set.members.is_empty())
-    };
-    let accepts = |rule: &Rule| rule.target == Target::Accept && rule.sets.iter().all(has_members);
-    let reliance = |(built_in, acceptor, traffic)| {
-        let holder = table.chain(built_in).filter(|_| concerned(acceptor))?;
-        let mut from_hook = holder
-            .rules()
-            .iter()
-            .skip_while(|rule| rule.jump() != Some(acceptor));
-        from_hook.next()?;
-        let strictness = if holder.drops_by_policy {
-            "has the policy DROP"
-        } else {
-            from_hook.find(|rule| !rule.conditional && rule.target == Target::Refuse)?;
-            "ends in a rule that refuses everything"
-        };
-        table.chain(acceptor)?.rules().iter().any(accepts).then(|| {
-            format!(
-                "{table} {built_in} {strictness}, and {acceptor} accepts {traffic} there. \
-                 Without it that traffic needs an accept rule of your own"
-            )
-        })
-    };
-    ACCEPTORS
+const HEALTH_CHAINS: [&str; 2] = ["KUBE-NODEPORTS", "KUBE-NODE-PORT"];
+const DEFAULT_MASQUERADE_MARK: u32 = 0x4000;
+
+#[derive(Debug)]
+pub struct Reliance {
+    pub problem: String,
+    pub remedy: String,
+    /// False where the traffic that is left may well be meant to be dropped, or may not be.
+    pub is_certain: bool,
+}
+
+impl fmt::Display for Reliance {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}. {}", self.problem, self.remedy)
+    }
+}
+
+/// A sentence for each kind of traffic that would be dropped without the chains that go.
+pub fn relied_on(node: &Node, table: &Table, goes: impl Fn(&str) -> bool) -> Vec<String> {
+    let found = find(node, &Site::of(node), table, &goes).into_iter();
+    found.map(|it| it.to_string()).collect()
+}
+
+pub fn find(node: &Node, site: &Site, table: &Table, goes: &dyn Fn(&str) -> bool) -> Vec<Reliance> {
+    // kube-proxy writes its IPv6 chains on every node.
+    let mut addresses = node.addresses.iter().map(|it| it.net.addr());
+    let has_ipv6 = addresses.any(|it| it.is_ipv6() && is_routable(it));
+    if table.name != "filter" || table.family == Family::Ip6 && !has_ipv6 {
+        return Vec::new();
+    }
+    let hook = |base, acceptor| Hook::find(table, site, goes, base, acceptor);
+    let forwarded = hook("FORWARD", catalog::FORWARD).and_then(|it| it.or_unjudged(it.forwarded()));
+    let health = HEALTH_CHAINS
         .into_iter()
-        .filter(|_| table.name == "filter")
-        .filter_map(reliance)
-        .collect()
+        .filter_map(|acceptor| hook("INPUT", acceptor))
+        .filter_map(|it| it.or_unjudged(it.health_checks(node)));
+    forwarded.into_iter().chain(health).collect()
+}
+
+/// The jump to one of kube-proxy's chains that accept.
+struct Hook<'a> {
+    table: &'a Table,
+    site: &'a Site,
+    goes: &'a dyn Fn(&str) -> bool,
+    base: &'a Chain,
+    position: usize,
+    acceptor: &'a str,
+    accepts: Vec<&'a Rule>,
+}
+
+/// `None` where the rules are too many to follow.
+type Judged = Option<Option<Reliance>>;
+
+impl<'a> Hook<'a> {
+    fn find(
+        table: &'a Table,
+        site: &'a Site,
+        goes: &'a dyn Fn(&str) -> bool,
+        base: &str,
+        acceptor: &'a str,
+    ) -> Option<Self> {
+        let base = table.chain(base).filter(|_| goes(acceptor))?;
+        let rules = table.chain(acceptor)?.rules().iter();
+        let accepts: Vec<_> = rules.filter(|it| it.target == Target::Accept).collect();
+        accepts.first()?;
+        Some(Self {
+            position: base
+                .rules()
+                .iter()
+                .position(|it| it.jump() == Some(acceptor))?,
+            table,
+            site,
+            goes,
+            base,
+            acceptor,
+            accepts,
+        })
+    }
+
+    /// kube-proxy accepts the first packet of what it masquerades, and every later packet of any
+    /// connection.
+    fn forwarded(&self) -> Judged {
+        let mark_of = |test: &Test| match test {
+            Test::Bits(Word::Mark, mask, _) if mask.is_power_of_two() => Some(*mask),
+            _ => None,
+        };
+        let mut tests = self.accepts.iter().flat_map(|rule| &rule.tests);
+        let bit = tests.find_map(mark_of).unwrap_or(DEFAULT_MASQUERADE_MARK);
+        let mut plain = Traffic::new(self.table.family, false);
+        plain.mark = (bit, false);
+        let mut service = plain.clone();
+        (service.state, service.mark) = (state::NEW | state::DNAT, (bit, true));
+
+        let first_packets = self.walk(vec![service.clone()])?;
+        let rule = "-m conntrack --ctstate DNAT,RELATED,ESTABLISHED";
+        let new = self.reliance(&first_packets, &service, "forwarded Service traffic", rule);
+        if new.as_ref().is_some_and(|it| it.is_certain) {
+            return Some(new);
+        }
+        let other_first_packets = self.walk(vec![plain.clone()])?;
+        let opened = first_packets
+            .accepted
+            .iter()
+            .chain(&other_first_packets.accepted);
+        let later = self.walk(opened.flat_map(|it| it.traffic.established()).collect())?;
+        // The replies' ports are the clients' own, and say nothing.
+        let [_, whole] = plain.established();
+        let established = self.reliance(&later, &whole, "replies on forwarded connections", rule);
+        Some(match established {
+            Some(it) if it.is_certain => Some(it),
+            other => new.or(other),
+        })
+    }
+
+    fn health_checks(&self, node: &Node) -> Judged {
+        let mut ports: Vec<_> = self.accepts.iter().filter_map(|rule| rule.port).collect();
+        let is_used = |name| self.accepts.iter().any(|rule| rule.sets.contains(name));
+        let sets = node.sets.iter().filter(|set| is_used(&set.name));
+        ports.extend(sets.flat_map(|set| &set.members).filter_map(|it| match it {
+            Member::Port(port) => Some(*port),
+            _ => None,
+        }));
+        let (Some(first), Some(last)) = (ports.iter().min(), ports.iter().max()) else {
+            return Some(None);
+        };
+        let rule = match first == last {
+            true => format!("-p tcp --dport {first}"),
+            false => format!("-p tcp --dport {first}:{last}"),
+        };
+        let addresses = self.site.addresses_in(self.table.family);
+        let addresses = addresses.map(|it| Values::one(Values::number_of(it)));
+        let checks = Traffic::new(self.table.family, true)
+            .with(Field::Protocol, Values::one(TCP))
+            .with(
+                Field::Port,
+                ports.iter().copied().map(Values::one).collect(),
+            )
+            .narrowed(Field::Destination, &addresses.collect())
+            .narrowed(Field::InDevice, &self.site.devices);
+        let walk = self.walk(vec![checks.clone()])?;
+        let mut found = self.reliance(&walk, &checks, "load balancers' health checks", &rule);
+        // Whoever opened these very ports to some hosts knows where the balancers are.
+        let opened = walk.accepted.iter().filter(|it| it.path.names(Field::Port));
+        let opened: Values = opened
+            .map(|it| it.traffic.get(Field::Port).clone())
+            .collect();
+        if let Some(found) = &mut found {
+            found.is_certain &= ports.iter().any(|port| !opened.contains(*port));
+        }
+        Some(found)
+    }
+
+    fn walk(&self, traffic: Vec<Traffic>) -> Option<Walk<'a>> {
+        Walk::run(self.table, self.base, self.site, self.goes, traffic)
+    }
+
+    fn reliance(&self, walk: &Walk, whole: &Traffic, what: &str, rule: &str) -> Option<Reliance> {
+        // What is dropped before the hook is dropped today too.
+        let relying = walk
+            .dropped
+            .iter()
+            .filter(|it| it.path.position > self.position);
+        let (certain, others): (Vec<_>, Vec<_>) = relying.partition(|it| self.is_certain(it));
+        let is_certain = !certain.is_empty();
+        let dropped = if is_certain { certain } else { others };
+        dropped.first()?;
+        let part = whole.describe(dropped.iter().map(|it| &it.traffic), &Field::ALL);
+        let left = part.map(|it| format!(". The part that nothing else accepts is {it}"));
+        Some(Reliance {
+            problem: format!(
+                "{}, and {} accepts {what} there{}{}",
+                walk.cause(&dropped),
+                self.acceptor,
+                left.unwrap_or_default(),
+                walk.caveat()
+            ),
+            remedy: format!(
+                "Without it that traffic needs an accept rule of your own, such as `-I {} {rule} -j ACCEPT`",
+                self.base.name
+            ),
+            is_certain,
+        })
+    }
+
+    /// A rule against particular hosts or ports is probably meant for Service traffic too.
+    fn is_certain(&self, dropped: &Decision) -> bool {
+        let pods = self.site.pods_in(self.table.family);
+        let hits_pods =
+            |field| !pods.is_empty() && pods.without(dropped.traffic.get(field)).is_empty();
+        let singles_out = |field| dropped.path.names(field) && !hits_pods(field);
+        !dropped.path.is_doubtful
+            && !singles_out(Field::Source)
+            && (dropped.traffic.is_for_node
+                || !singles_out(Field::Destination) && !dropped.path.names(Field::Port))
+    }
+
+    fn or_unjudged(&self, judged: Judged) -> Option<Reliance> {
+        judged.unwrap_or_else(|| {
+            Some(Reliance {
+                problem: format!(
+                    "{} {} has too many rules to follow",
+                    self.table, self.base.name
+                ),
+                remedy: format!("Check that it does not drop what {} accepts", self.acceptor),
+                is_certain: false,
+            })
+        })
+    }
 }

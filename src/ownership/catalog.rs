@@ -10,6 +10,10 @@ pub const PREFIX: &str = "KUBE-";
 pub const MARK_MASQ: &str = "KUBE-MARK-MASQ";
 pub const MARK_DROP: &str = "KUBE-MARK-DROP";
 pub const POSTROUTING: &str = "KUBE-POSTROUTING";
+/// Of dockershim and CRI-O.
+pub const HOST_PORTS: &str = "KUBE-HOSTPORTS";
+pub const PORTMAP_REMEDY: &str =
+    "Take externalSetMarkChain out of portmap's config, and out of what installs it";
 pub const FORWARD: &str = "KUBE-FORWARD";
 pub const FIREWALL: &str = "KUBE-FIREWALL";
 pub const ROUTE_LOCALNET: &str = "net.ipv4.conf.all.route_localnet";
@@ -130,7 +134,7 @@ const NEIGHBOURS: &[&str] = &[
     "KUBE-POD-FW-",
     "KUBE-SRC-",
     "KUBE-DST-",
-    "KUBE-HOSTPORTS",
+    HOST_PORTS,
     "KUBE-HP-",
 ];
 
@@ -217,13 +221,12 @@ pub const SETS: &[SetName] = {
 };
 
 /// iptables mode's nfacct counters, from 1.31.
-pub const COUNTERS: &[&str] = &[
-    "ct_state_invalid_dropped_pkts",
-    "localhost_nps_accepted_pkts",
-];
+pub const COUNTERS: &[&str] = &["ct_state_invalid_dropped_pkts", LOCALHOST_COUNTER];
+pub const LOCALHOST_COUNTER: &str = "localhost_nps_accepted_pkts";
 
 /// nftables mode's table, in the families `ip` and `ip6`, from 1.29.
 pub const NATIVE_TABLE: &str = "kube-proxy";
+pub const NATIVE_CLUSTER_IPS: &str = "cluster-ips";
 /// Its maps that are keyed by address, protocol and port, or by protocol and node port.
 pub const NATIVE_FRONTEND_MAPS: &[&str] = &[
     "service-ips",
@@ -286,6 +289,11 @@ pub fn proxy_set(name: &str) -> Option<&'static SetName> {
     let may_be_cut = name.len() == LONGEST_SET_NAME;
     SETS.iter()
         .find(|known| known.suffix == suffix || may_be_cut && known.suffix.starts_with(suffix))
+}
+
+/// By the comment of its rule in nat `KUBE-SERVICES`.
+pub fn is_for_external_address(comment: &str) -> bool {
+    comment.ends_with(" external IP") || comment.ends_with(" loadbalancer IP")
 }
 
 pub fn is_ipv6_set(name: &str) -> bool {

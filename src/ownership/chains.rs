@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::catalog::{self, ChainName, Holds, MARK_DROP, MARK_MASQ, POSTROUTING};
+use super::catalog::{self, ChainName, HOST_PORTS, Holds, MARK_DROP, MARK_MASQ, POSTROUTING};
 use super::{Mode, Notes, Policy};
 use crate::model::{Chain, Rule, Table};
 
@@ -81,6 +81,7 @@ pub fn judge(
     let mut graph = Graph::new(table, policy);
     graph.pin_what_others_need(mark_users);
     graph.explain(notes);
+    graph.warn_of_the_kept_mark(mark_users, notes);
 
     let mut plan = TablePlan::default();
     let mut by_rank = vec![Vec::new(); catalog::PER_SERVICE_CHAINS.len()];
@@ -213,10 +214,14 @@ impl<'a> Graph<'a> {
                 ))
             });
         }
-        let drop_mark = self
-            .find(MARK_DROP)
-            .map(|chain| table.chains[chain].rules());
-        if !self.policy.kubelet && drop_mark.is_some_and(|rules| !rules.is_empty()) {
+        if table.name == "nat" && table.chain(HOST_PORTS).is_some() {
+            self.pin(MARK_MASQ, || {
+                Some(format!(
+                    "the runtime that made {HOST_PORTS} may use it for its next pod"
+                ))
+            });
+        }
+        if self.has_old_kubelet() {
             for name in [MARK_DROP, MARK_MASQ, POSTROUTING] {
                 self.pin(name, || {
                     Some(format!(
@@ -241,6 +246,11 @@ impl<'a> Graph<'a> {
                 }
             }
         }
+    }
+
+    fn has_old_kubelet(&self) -> bool {
+        let drop_mark = self.find(MARK_DROP).map(|it| self.table.chains[it].rules());
+        !self.policy.kubelet && drop_mark.is_some_and(|rules| !rules.is_empty())
     }
 
     fn pin(&mut self, name: &str, reason: impl FnOnce() -> Option<String>) {
@@ -294,6 +304,34 @@ impl<'a> Graph<'a> {
                 && rule.matches_conntrack == hook.matches_conntrack
                 && rule.comment == hook.comment
         })
+    }
+
+    fn warn_of_the_kept_mark(&self, mark_users: &[String], notes: &mut Notes) {
+        let table = self.table;
+        let is_orphan =
+            |it: &usize| self.pinned[*it] && matches!(self.claims[*it], Claim::Unwanted(_));
+        if self.find(MARK_MASQ).filter(is_orphan).is_none() || self.has_old_kubelet() {
+            return;
+        }
+        let remedy = match mark_users {
+            [] => "What uses it needs a masquerade rule of its own by then".into(),
+            _ => format!(
+                "Pods with a hostPort then do not start. {}: {}",
+                catalog::PORTMAP_REMEDY,
+                mark_users.join(" and ")
+            ),
+        };
+        notes.warnings.push(format!(
+            "{MARK_MASQ} stays for now, but without kube-proxy it is not made again after the next \
+             boot. {remedy}"
+        ));
+        let mut rules = table.chains.iter().flat_map(Chain::rules);
+        if !rules.any(|rule| rule.jump() == Some(POSTROUTING)) {
+            notes.warnings.push(format!(
+                "{table} {MARK_MASQ} stays, but no rule jumps to {POSTROUTING}, so what it marks \
+                 is not masqueraded"
+            ));
+        }
     }
 
     fn explain(&self, notes: &mut Notes) {

@@ -3,6 +3,7 @@
 pub mod accepts;
 pub mod catalog;
 pub mod chains;
+pub mod firewall;
 pub mod frontends;
 pub mod ipvs;
 pub mod plan;
@@ -51,6 +52,8 @@ impl fmt::Display for Mode {
 #[derive(Debug, Default)]
 pub struct Policy {
     pub keep: Option<Mode>,
+    /// What to tell the operator, where the mode to keep is not the one that they may expect.
+    pub warning: Option<String>,
     pub exclude: Ranges,
     pub shared: Ranges,
     pub service_ranges: Ranges,

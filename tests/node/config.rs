@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::support::stand_in::{Answers, StandIn};
 use crate::support::*;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
@@ -104,4 +105,45 @@ fn a_file_that_is_not_clearly_a_config_changes_nothing() {
         );
         assert_eq!(node.snapshot(), before);
     });
+}
+
+#[test]
+fn an_empty_mode_goes_by_the_release_that_runs() {
+    on_new_node("nft", |node| {
+        node.sh("load 1.34-iptables-nft; load 1.34-nftables-nft");
+        for (minor, mode, goes) in [
+            (39, "iptables", "nftables_tables"),
+            (40, "nftables", "chains"),
+        ] {
+            let answers = Answers {
+                minor,
+                ..Answers::in_mode(mode)
+            };
+            let _proxy = StandIn::answering(node, "kube-proxy", answers, &[]);
+            let removed = preview(node, HEAD);
+            let kinds =
+                ["nftables_tables", "chains"].map(|it| removed.get(it).is_some() == (it == goes));
+            assert_eq!(kinds, [true; 2], "1.{minor}: {removed}");
+        }
+    });
+}
+
+#[test]
+fn an_empty_mode_of_an_unknown_release_spares_the_only_mode_that_it_may_mean() {
+    for state in ["load 1.34-nftables-nft", IPTABLES_MODE] {
+        on_new_node("nft", |node| {
+            node.sh(state);
+            node.write("/etc/config.conf", HEAD);
+            let args = json!({"keep_mode": "configured", "config_file": "/etc/config.conf"});
+            let result = node.run(NETFILTER, args.clone());
+            assert_eq!(result["changed"], false);
+            // GUESS
+            node.sh("ipset restore < $nodes/1.23-ipvs-legacy/ipsets");
+            let removed = &node.run(NETFILTER, args)["removed"];
+            assert_eq!(
+                Vec::from_iter(removed.as_object().unwrap().keys()),
+                ["ipsets"]
+            );
+        });
+    }
 }

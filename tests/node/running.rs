@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::stand_in::StandIn;
+use crate::support::stand_in::{Answers, StandIn};
 use crate::support::*;
 
 fn at_once(args: serde_json::Value) -> serde_json::Value {
@@ -168,5 +168,40 @@ fn kubelets_chains_stay_while_it_runs_even_with_force() {
         );
         node.run(NETFILTER, json!({}));
         assert_eq!(node.snapshot(), before);
+    });
+}
+
+#[test]
+fn a_node_that_is_marked_for_deletion_has_a_healthy_kube_proxy() {
+    let cases: [(&[_], _); 4] = [
+        (&[("/healthz", 503)], true),
+        (&[("/livez", 404)], true),
+        (&[("/livez", 503), ("/healthz", 503)], false),
+        (&[("/livez", 404), ("/healthz", 503)], false),
+    ];
+    for (failing, synced) in cases {
+        on_new_node("nft", |node| {
+            let answers = Answers {
+                failing,
+                ..Answers::in_mode("iptables")
+            };
+            let _proxy = StandIn::answering(node, "kube-proxy", answers, &[]);
+            assert_eq!(
+                node.run(INFO, json!({}))["processes"][0]["synced"],
+                synced,
+                "{failing:?}"
+            );
+        });
+    }
+}
+
+#[test]
+fn the_info_lists_the_programs_that_it_can_run() {
+    on_new_node("nft", |node| {
+        let _proxy = StandIn::named(node, "kube-proxy");
+        node.sh("cd /run/bin; ln -s $(command -v sleep) nft; ln -s missing ipset; touch conntrack");
+        let process = &node.run(INFO, json!({}))["processes"][0];
+        assert_eq!(process["programs"], json!({"nft": "/run/bin/nft"}));
+        assert_eq!(process["path"], "/run/bin");
     });
 }

@@ -36,10 +36,10 @@ fn check_boot(backend: &'static str, state: &[&str], files: &[&str], restore: &s
             originals
         );
         let again = node.run(NETFILTER, purge_files());
-        assert_eq!(
-            (&again["changed"], &again["warnings"]),
-            (&json!(false), &json!([]))
-        );
+        assert_eq!(again["changed"], false);
+        let warnings = again["warnings"].as_array().unwrap().iter();
+        let mut others = warnings.filter(|it| !it.to_string().contains("KUBE-MARK-MASQ stays"));
+        assert_eq!(others.next(), None);
         (
             node.sh(show),
             files.iter().map(|path| read(path)).collect::<Vec<_>>(),

@@ -4,13 +4,25 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
+use super::register::{Register, Span};
 use super::{DATA_VALUE, RULE_HANDLE};
 use crate::kernel::netlink::{Attributes, items};
-use crate::kernel::{SetNames, bytes_at, c_bytes, c_string, extension, ip_at};
-use crate::model::{Destination, Family, Rule, Target};
+use crate::kernel::{SetNames, c_bytes, c_string, extension};
+use crate::model::{Branch, Family, Rule, Target, Test};
 
-/// The chains that each verdict map of a table reaches.
-pub type Maps = BTreeMap<Vec<u8>, Vec<String>>;
+/// A table's sets and verdict maps, by name.
+pub type Maps = BTreeMap<Vec<u8>, Content>;
+
+#[derive(Default)]
+pub struct Content {
+    /// Those that a verdict map reaches.
+    pub chains: Vec<String>,
+    /// `None` where a key is too long to be one field, or the set has a catch-all.
+    pub elements: Option<Vec<(Span, Verdict)>>,
+}
+
+/// With whether it is a goto.
+pub type Verdict = (Target, bool);
 
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USER_DATA: u16 = 7;
@@ -24,23 +36,17 @@ const EXTENSION_NAME: u16 = 1;
 const EXTENSION_REVISION: u16 = 2;
 const EXTENSION_INFO: u16 = 3;
 const LOOKUP_SET: u16 = 1;
-const META_KEY: u16 = 2;
-const META_PROTOCOL: u32 = 16;
-const PAYLOAD_BASE: u16 = 2;
-const PAYLOAD_OFFSET: u16 = 3;
-const NETWORK_HEADER: u32 = 1;
-const TRANSPORT_HEADER: u32 = 2;
-const COMPARE_OPERATOR: u16 = 2;
-const COMPARE_DATA: u16 = 3;
-const EQUALS: u32 = 0;
-
-/// What the previous expression loaded, for a comparison to test.
-#[derive(Clone, Copy, PartialEq)]
-enum Field {
-    Address,
-    Protocol,
-    Port,
-}
+const LOOKUP_RESULT: u16 = 3;
+const LOOKUP_IS_INVERTED: u16 = 5;
+/// Where a loading expression puts its value. One that sets the packet's has none.
+const DESTINATION_REGISTER: u16 = 1;
+const NAT_TYPE: u16 = 1;
+const DESTINATION_NAT: u32 = 1;
+const OPERATOR: u16 = 2;
+const OPERAND: u16 = 3;
+const RANGE_END: u16 = 4;
+const BITWISE_MASK: u16 = 4;
+const BITWISE_XOR: u16 = 5;
 
 pub fn decode(message: &Attributes, family: Family, sets: &SetNames, maps: &Maps) -> Result<Rule> {
     let mut rule = Rule {
@@ -55,94 +61,118 @@ pub fn decode(message: &Attributes, family: Family, sets: &SetNames, maps: &Maps
             .unwrap_or_default(),
         ..Rule::default()
     };
-    let mut loaded = None;
+    let (mut register, mut is_fresh) = (Register::Unknown, false);
     for expression in items(message.get(RULE_EXPRESSIONS))? {
         let expression = Attributes::parse(expression)?;
         let data = expression.nested(EXPRESSION_DATA)?;
-        let field = loaded.take();
+        let follows_a_load = std::mem::take(&mut is_fresh);
         match c_bytes(expression.require(EXPRESSION_NAME)?) {
-            b"counter" | b"log" => {}
+            b"counter" | b"log" | b"objref" => {}
             b"reject" => rule.target = Target::Refuse,
+            b"redir" => rule.translates = true,
+            b"nat" => rule.translates = data.u32(NAT_TYPE) == Some(DESTINATION_NAT),
             b"immediate" => match verdict(&data.nested(IMMEDIATE_DATA)?)? {
-                Target::Other => {}
-                target => rule.target = target,
+                (Target::Other, _) => {}
+                verdict => (rule.target, rule.is_goto) = verdict,
             },
             kind @ (b"match" | b"target") => {
                 let name = c_bytes(data.require(EXTENSION_NAME)?);
                 let info = data.require(EXTENSION_INFO)?;
                 if kind == b"match" {
-                    extension::read_match(&mut rule, name, info, sets);
+                    extension::read_match(&mut rule, family, name, info, sets);
                 } else {
                     let revision = data.u32(EXTENSION_REVISION).unwrap_or(0);
                     extension::read_target(&mut rule, name, revision, info, sets);
                 }
             }
-            test => {
-                rule.conditional = true;
-                match test {
-                    b"ct" => rule.matches_conntrack = true,
-                    b"lookup" => {
-                        let chains = maps.get(c_bytes(data.require(LOOKUP_SET)?));
-                        rule.mapped_chains
-                            .extend(chains.into_iter().flatten().cloned());
+            b"bitwise" => {
+                let is_plain = key(&data, BITWISE_XOR).is_some_and(|it| it.first == 0);
+                let mask = key(&data, BITWISE_MASK).filter(|_| is_plain);
+                register = mask
+                    .and_then(|it| register.masked(it))
+                    .unwrap_or(Register::Unknown);
+                is_fresh = true;
+            }
+            b"cmp" | b"range" => rule
+                .tests
+                .push(comparison(register, &data).unwrap_or(Test::Unknown)),
+            b"lookup" => {
+                let content = maps.get(c_bytes(data.require(LOOKUP_SET)?));
+                read_lookup(&mut rule, register, &data, content);
+            }
+            name => {
+                rule.matches_conntrack |= name == b"ct";
+                match Register::loaded_by(name, &data, family) {
+                    Some(_) if data.get(DESTINATION_REGISTER).is_none() => {}
+                    // Two loads in a row are a concatenation.
+                    Some(loaded) if !follows_a_load => (register, is_fresh) = (loaded, true),
+                    Some(_) => (register, is_fresh) = (Register::Unknown, true),
+                    None => {
+                        register = Register::Unknown;
+                        rule.tests.push(Test::Unknown);
                     }
-                    b"meta" if data.u32(META_KEY) == Some(META_PROTOCOL) => {
-                        loaded = Some(Field::Protocol);
-                    }
-                    b"payload" => loaded = header_field(&data, family),
-                    b"cmp" if data.u32(COMPARE_OPERATOR) == Some(EQUALS) => {
-                        let value = data.nested(COMPARE_DATA)?.require(DATA_VALUE)?;
-                        note_equality(&mut rule, field, value, family);
-                    }
-                    _ => {}
-                }
-                if loaded == Some(Field::Address) {
-                    rule.destination = Destination::Other;
                 }
             }
         }
     }
-    Ok(rule)
+    Ok(rule.summarized(family))
 }
 
-pub fn verdict(data: &Attributes) -> Result<Target> {
-    const DROP: u32 = 0;
-    const ACCEPT: u32 = 1;
+pub fn verdict(data: &Attributes) -> Result<Verdict> {
+    const DROP: i32 = 0;
+    const ACCEPT: i32 = 1;
+    const GOTO: i32 = -4;
+    const RETURN: i32 = -5;
     let verdict = data.nested(DATA_VERDICT)?;
-    Ok(
-        match (verdict.get(VERDICT_CHAIN), verdict.u32(VERDICT_CODE)) {
-            (Some(chain), _) => Target::Chain(c_string(chain)),
-            (None, Some(DROP)) => Target::Refuse,
-            (None, Some(ACCEPT)) => Target::Accept,
-            _ => Target::Other,
-        },
+    let code = verdict.array(VERDICT_CODE).map(i32::from_be_bytes);
+    let target = match (verdict.get(VERDICT_CHAIN), code) {
+        (Some(chain), _) => Target::Chain(c_string(chain)),
+        (None, Some(DROP)) => Target::Refuse,
+        (None, Some(ACCEPT)) => Target::Accept,
+        (None, Some(RETURN)) => Target::Return,
+        _ => Target::Other,
+    };
+    Ok((target, code == Some(GOTO)))
+}
+
+pub fn key(data: &Attributes, kind: u16) -> Option<Span> {
+    Span::of_key(data.nested(kind).ok()?.get(DATA_VALUE)?)
+}
+
+fn comparison(register: Register, data: &Attributes) -> Option<Test> {
+    let mut span = key(data, OPERAND)?;
+    span.last = key(data, RANGE_END).unwrap_or(span).last;
+    // Equal, unequal, less, at most, greater, at least.
+    let operator = data.u32(OPERATOR)?;
+    match operator {
+        2 | 5 => span.last = span.largest_key(),
+        3 | 4 => span.first = 0,
+        _ => {}
+    }
+    Some(
+        register
+            .test([span])
+            .negated_if(matches!(operator, 1 | 2 | 4)),
     )
 }
 
-fn header_field(payload: &Attributes, family: Family) -> Option<Field> {
-    match (
-        payload.u32(PAYLOAD_BASE)?,
-        payload.u32(PAYLOAD_OFFSET)?,
-        family,
-    ) {
-        (NETWORK_HEADER, 16, Family::Ip) | (NETWORK_HEADER, 24, Family::Ip6) => {
-            Some(Field::Address)
-        }
-        (NETWORK_HEADER, 9, Family::Ip) | (NETWORK_HEADER, 6, Family::Ip6) => Some(Field::Protocol),
-        (TRANSPORT_HEADER, 2, _) => Some(Field::Port),
-        _ => None,
-    }
-}
-
-fn note_equality(rule: &mut Rule, field: Option<Field>, value: &[u8], family: Family) {
-    match field {
-        // A prefix is compared in fewer bytes, or masked first.
-        Some(Field::Address) => {
-            rule.destination = ip_at(family, value).map_or(Destination::Other, Destination::Host);
-        }
-        Some(Field::Protocol) => rule.protocol = value.first().copied(),
-        Some(Field::Port) => rule.port = bytes_at(value, 0).map(u16::from_be_bytes),
-        None => {}
+fn read_lookup(rule: &mut Rule, register: Register, data: &Attributes, content: Option<&Content>) {
+    let chains = content.iter().flat_map(|it| &it.chains);
+    rule.mapped_chains.extend(chains.cloned());
+    let Some(elements) = content.and_then(|it| it.elements.as_ref()) else {
+        return rule.tests.push(Test::Unknown);
+    };
+    if data.get(LOOKUP_RESULT).is_some() {
+        let branch = |(span, (target, is_goto)): &(Span, Verdict)| Branch {
+            test: register.test([*span]),
+            target: target.clone(),
+            is_goto: *is_goto,
+        };
+        rule.branches = elements.iter().map(branch).collect();
+    } else {
+        let test = register.test(elements.iter().map(|(span, _)| *span));
+        rule.tests
+            .push(test.negated_if(data.u32(LOOKUP_IS_INVERTED) == Some(1)));
     }
 }
 

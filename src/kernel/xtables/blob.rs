@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::entry::{Entry, VERDICT_ACCEPT, VERDICT_DROP};
+use super::entry::{Entry, VERDICT_ACCEPT, VERDICT_DROP, VERDICT_RETURN};
 use crate::kernel::{SetNames, c_string};
 use crate::model::{Chain, Family, Rule, Target};
 
@@ -111,11 +111,13 @@ impl Blob {
 
     /// Without their rules. A chain's position here is its number in the other methods.
     pub fn chains(&self) -> Vec<Chain> {
+        const INPUT_HOOK: usize = 1;
         let chain = |span: &Span| Chain {
             name: self.name(span),
             is_base: span.hook.is_some(),
             drops_by_policy: span.hook.is_some()
                 && self.entry(span.rules.end).verdict() == Some(VERDICT_DROP),
+            input_priority: (span.hook == Some(INPUT_HOOK)).then_some(0),
             rules: None,
         };
         self.chains.iter().map(chain).collect()
@@ -131,6 +133,7 @@ impl Blob {
             match entry.verdict() {
                 Some(VERDICT_ACCEPT) => rule.target = Target::Accept,
                 Some(VERDICT_DROP) => rule.target = Target::Refuse,
+                Some(VERDICT_RETURN) => rule.target = Target::Return,
                 _ => {}
             }
             if let Some(chain) = self.jump(number)? {

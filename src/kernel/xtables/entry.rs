@@ -1,21 +1,26 @@
 //! One `ipt_entry` or `ip6t_entry`: a header, matches, and a target.
 
 use crate::kernel::{SetNames, bytes_at, c_bytes, extension, ip_at};
-use crate::model::{Destination, Family, Rule};
+use crate::model::{Family, Field, Rule, Test, Values};
 
 pub const VERDICT_DROP: i32 = -1;
 pub const VERDICT_ACCEPT: i32 = -2;
+pub const VERDICT_RETURN: i32 = -5;
 
 /// A match or target starts with its size, its name and its revision.
 const EXTENSION_HEADER: usize = 32;
-const INVERTS_DESTINATION: u8 = 0x10;
 const INVERTS_PROTOCOL: u8 = 0x40;
+const DEVICE_NAME_SIZE: usize = 16;
 
 /// Byte offsets in the header, the same on x86_64 and aarch64.
 struct Layout {
     address_size: usize,
     protocol: usize,
+    /// The flags are just before.
     inversions: usize,
+    goto_flag: u8,
+    /// Those for a test of the fragment offset, or of the traffic class.
+    other_flags: u8,
     /// Where the target's offset is, followed by the entry's size.
     sizes: usize,
     header_size: usize,
@@ -27,6 +32,8 @@ const fn layout(family: Family) -> &'static Layout {
             address_size: 4,
             protocol: 80,
             inversions: 83,
+            goto_flag: 2,
+            other_flags: 1,
             sizes: 88,
             header_size: 112,
         },
@@ -34,6 +41,8 @@ const fn layout(family: Family) -> &'static Layout {
             address_size: 16,
             protocol: 128,
             inversions: 132,
+            goto_flag: 4,
+            other_flags: 2,
             sizes: 140,
             header_size: 168,
         },
@@ -84,42 +93,68 @@ impl<'a> Entry<'a> {
     /// All but the standard target, which only the table can resolve.
     pub fn decode(&self, sets: &SetNames) -> Option<Rule> {
         let layout = layout(self.family);
-        let inversions = self.bytes[layout.inversions];
-        let protocol = u8::try_from(size_at(self.bytes, layout.protocol)?).unwrap_or(0);
         let mut rule = Rule {
-            conditional: self.bytes[..layout.protocol + 2]
-                .iter()
-                .any(|byte| *byte != 0),
-            destination: self.destination(inversions & INVERTS_DESTINATION != 0),
-            protocol: (protocol != 0 && inversions & INVERTS_PROTOCOL == 0).then_some(protocol),
+            is_goto: self.bytes[layout.inversions - 1] & layout.goto_flag != 0,
+            tests: self.header_tests()?,
             ..Rule::default()
         };
         let mut matches = &self.bytes[layout.header_size..self.target];
         while !matches.is_empty() {
             let (found, rest) = matches.split_at_checked(size_at(matches, 0)?)?;
             let (header, data) = found.split_at_checked(EXTENSION_HEADER)?;
-            extension::read_match(&mut rule, c_bytes(&header[2..31]), data, sets);
+            extension::read_match(&mut rule, self.family, c_bytes(&header[2..31]), data, sets);
             matches = rest;
         }
         let header = &self.bytes[self.target..self.verdict_offset()];
         let (name, revision) = (c_bytes(&header[2..31]), header[31].into());
         extension::read_target(&mut rule, name, revision, self.target_data(), sets);
-        Some(rule)
+        Some(rule.summarized(self.family))
     }
 
     fn target_data(&self) -> &'a [u8] {
         &self.bytes[self.verdict_offset()..]
     }
 
-    /// The header starts with source, destination, source mask and destination mask.
-    fn destination(&self, inverted: bool) -> Destination {
-        let size = layout(self.family).address_size;
-        let mask_is = |byte: u8| self.bytes[3 * size..4 * size].iter().all(|it| *it == byte);
-        match ip_at(self.family, &self.bytes[size..]) {
-            Some(address) if !inverted && mask_is(0xff) => Destination::Host(address),
-            _ if !inverted && mask_is(0) => Destination::Any,
-            _ => Destination::Other,
+    /// The header has both addresses, their masks, both devices' names, and their masks.
+    fn header_tests(&self) -> Option<Vec<Test>> {
+        let layout = layout(self.family);
+        let (size, inversions) = (layout.address_size, self.bytes[layout.inversions]);
+        let number =
+            |at: usize| ip_at(self.family, &self.bytes[at * size..]).map(Values::number_of);
+        let mut tests = Vec::new();
+        let sides = [
+            (Field::Source, Field::InDevice),
+            (Field::Destination, Field::OutDevice),
+        ];
+        for (side, (address_field, device_field)) in sides.into_iter().enumerate() {
+            let (address, mask) = (number(side)?, number(side + 2)?);
+            let free = !mask & u128::MAX >> (128 - 8 * size);
+            if mask != 0 {
+                let test = match free.trailing_ones() == free.count_ones() {
+                    true => Test::Within(address_field, Values::between(address, address | free)),
+                    false => Test::Unknown,
+                };
+                tests.push(test.negated_if(inversions >> (3 + side) & 1 == 1));
+            }
+            let device = |at| &self.bytes[4 * size + at * DEVICE_NAME_SIZE..][..DEVICE_NAME_SIZE];
+            let (name, compared) = (c_bytes(device(side)), c_bytes(device(side + 2)).len());
+            if compared > 0 {
+                let names =
+                    Values::of_device(&name[..compared.min(name.len())], compared <= name.len());
+                tests.push(
+                    Test::Within(device_field, names).negated_if(inversions >> side & 1 == 1),
+                );
+            }
         }
+        let protocol = size_at(self.bytes, layout.protocol)?;
+        if protocol != 0 {
+            let test = Test::Within(Field::Protocol, Values::one(protocol as u16));
+            tests.push(test.negated_if(inversions & INVERTS_PROTOCOL != 0));
+        }
+        if self.bytes[layout.inversions - 1] & layout.other_flags != 0 {
+            tests.push(Test::Unknown);
+        }
+        Some(tests)
     }
 }
 

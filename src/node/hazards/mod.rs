@@ -1,14 +1,28 @@
 //! What a removal or a switch of mode would break on this node.
 
+mod host_ports;
+mod input;
+mod node_ports;
+mod services;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::options::CIDRS;
+use anyhow::Result;
+
+use super::options::{self, CIDRS};
 use super::proxy::{Proxy, Status};
-use crate::ansible::{Kind, Opt};
-use crate::model::Node;
-use crate::ownership::{Mode, accepts};
+use super::saved::SavedRules;
+use crate::ansible::{Args, Kind, Opt, Report};
+use crate::model::{Node, Values};
+use crate::ownership::accepts::{self, Reliance};
+use crate::ownership::firewall::Site;
+use crate::ownership::plan::{Plan, Scope};
+use crate::ownership::saved::Known;
+use crate::ownership::{Mode, Policy, survey};
 use crate::rollout::check::{Check, Findings};
+use node_ports::NodePorts;
+use services::Services;
 
 pub const NODE_ADDRESSES: Opt = Opt::new(
     "node_addresses",
@@ -25,22 +39,98 @@ pub const POD_CIDRS: Opt = Opt::new(
     "[]",
     "The pods' ranges. By default the running kube-proxy's clusterCIDR.",
 );
+pub const SAVED_RULES: Opt = Opt::new(
+    "saved_rules",
+    Kind::Choice(&["warn", "purge"]),
+    "warn",
+    "With `purge`, the hazards include those of editing the rule files that are loaded at boot.",
+);
 
 /// For `remove`, and for a switch to each mode.
-pub fn find(node: &Node, proxies: &[(Status, Proxy)]) -> BTreeMap<&'static str, Findings> {
+pub fn find(
+    args: &Args,
+    node: &Node,
+    proxies: &[(Status, Proxy)],
+) -> Result<BTreeMap<&'static str, Findings>> {
+    let settings = proxies
+        .first()
+        .map(|(_, it)| it.settings())
+        .unwrap_or_default();
+    let texts = args.list(NODE_ADDRESSES.name).unwrap_or_default();
+    let primary: Vec<IpAddr> = texts.into_iter().flat_map(str::parse).collect();
+    let mut site = Site::of(node);
+    site.pods = options::ranges(args, POD_CIDRS.name);
+    if site.pods.0.is_empty() {
+        site.pods = settings.pods.clone();
+    }
+    if !primary.is_empty() {
+        site.addresses = primary.clone();
+        let devices = node.devices_holding(|it| primary.contains(&it));
+        site.devices = Values::from_iter([site.devices, devices]);
+    }
+
+    let removal = Plan::new(node, &Policy::default(), Scope::Both);
+    let (modes, _) = survey::modes_and_backends(node, &removal);
     let running = proxies.iter().find_map(|(status, _)| status.mode);
-    let judge = |target: Option<Mode>| {
-        let mut findings = Findings::default();
-        if matches!(target, None | Some(Mode::Nftables)) && (target.is_none() || target != running)
-        {
-            for table in &node.tables {
-                for problem in accepts::relied_on(node, table, |_| true) {
-                    findings.refuse(Check::AcceptRules, problem, "Add that rule first");
-                }
-            }
+    let present = running.or(modes.first().copied().filter(|_| modes.len() == 1));
+    let may_be = |mode| present.map_or(modes.contains(&mode), |it| it == mode);
+    let writes_iptables = may_be(Mode::Iptables) || may_be(Mode::Ipvs);
+
+    let services = Services::of(node);
+    let mut without_iptables = host_ports::judge(node, writes_iptables);
+    without_iptables.extend(accept_rules(args, node, &site, &services, &removal));
+    let node_ports = NodePorts::observe(node, &site, &services, &settings, &primary)?;
+
+    let mut found = BTreeMap::from([("remove", without_iptables.clone())]);
+    for target in [Mode::Iptables, Mode::Ipvs, Mode::Nftables] {
+        let findings = found.entry(target.name()).or_default();
+        if present == Some(target) || target == Mode::Iptables {
+            continue;
         }
-        (target.map_or("remove", Mode::name), findings)
-    };
-    let targets = [Mode::Iptables, Mode::Ipvs, Mode::Nftables].map(Some);
-    targets.into_iter().chain([None]).map(judge).collect()
+        findings.extend(match target {
+            Mode::Ipvs => input::judge(node, &site, &services),
+            _ => without_iptables.clone(),
+        });
+        if may_be(Mode::Iptables) {
+            findings.extend(node_ports.on_localhost(target));
+        }
+        if writes_iptables && target == Mode::Nftables {
+            findings.extend(node_ports.on_other_addresses());
+        }
+    }
+    Ok(found)
+}
+
+fn accept_rules(
+    args: &Args,
+    node: &Node,
+    site: &Site,
+    services: &Services,
+    plan: &Plan,
+) -> Findings {
+    let mut found: Vec<Reliance> = Vec::new();
+    for (table, doomed) in node.tables.iter().zip(&plan.tables) {
+        if services.may_use(table.family) {
+            found.extend(accepts::find(node, site, table, &|it| {
+                doomed.disconnects(table, it)
+            }));
+        }
+    }
+    if args.text(SAVED_RULES.name) == Some("purge") {
+        let known = Known {
+            node,
+            policy: &Policy::default(),
+            plan,
+            remembered: Default::default(),
+        };
+        found.extend(SavedRules::find(&known, |_| true, &mut Report::default()).reliances());
+    }
+    let mut findings = Findings::default();
+    for it in found {
+        match it.is_certain {
+            true => findings.refuse(Check::AcceptRules, it.problem, it.remedy),
+            false => findings.warn(it.to_string()),
+        }
+    }
+    findings
 }

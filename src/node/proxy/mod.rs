@@ -1,5 +1,6 @@
 //! A running kube-proxy: finding it, and telling what starts it.
 
+mod settings;
 mod status;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use anyhow::Result;
 use crate::kernel::process::{self, Process};
 use crate::model::Backend;
 use crate::ownership::Mode;
+pub use settings::Settings;
 pub use status::Status;
 
 /// Programs that hold kubelet, and may hold kube-proxy.
@@ -122,6 +124,10 @@ impl Proxy {
     /// As the process itself tells it. Its config file may be ahead of it.
     pub fn status(&self) -> Result<status::Status> {
         status::ask(self.process.as_ref())
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.process.as_ref().map(Settings::of).unwrap_or_default()
     }
 
     /// Its PATH variable.

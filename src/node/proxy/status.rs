@@ -2,13 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use super::settings;
 use crate::kernel::process::{self, Listener, Process};
-use crate::node::options::read_config;
 use crate::ownership::Mode;
 use crate::proxy_config::port_of;
 
@@ -20,6 +19,8 @@ const LARGEST_ANSWER: u64 = 4 << 20;
 pub struct Status {
     pub mode: Option<Mode>,
     pub synced: bool,
+    /// Of release 1.`minor`.
+    pub minor: Option<u32>,
 }
 
 /// Asks only on sockets that the process holds: Calico and Cilium may answer on the health port.
@@ -30,17 +31,19 @@ pub fn ask(process: Option<&Process>) -> Result<Status> {
         return Ok(Status {
             mode: None,
             synced: false,
+            minor: None,
         });
     };
     // The health check passes before the first sync too, so the metrics must confirm it.
     // `/healthz` also fails on a Node that is marked for deletion. Older releases and the metrics
     // port have no `/livez`.
     let is_healthy = |server| get(server, "/livez").or_else(|| get(server, "/healthz"));
-    let synced = servers.iter().all(|server| is_healthy(server).is_some())
-        && get(metrics, "/metrics").is_some_and(|text| has_synced(&text));
+    let metrics = get(metrics, "/metrics").unwrap_or_default();
+    let synced = servers.iter().all(|server| is_healthy(server).is_some()) && has_synced(&metrics);
     Ok(Status {
         mode: Some(mode),
         synced,
+        minor: minor_release(&metrics),
     })
 }
 
@@ -72,23 +75,14 @@ fn servers(process: Option<&Process>) -> Result<Vec<Listener>> {
 }
 
 fn ports(process: &Process) -> Vec<u16> {
-    let arguments = process.arguments();
-    let words: Vec<_> = arguments
-        .iter()
-        .flat_map(|argument| argument.split('='))
-        .collect();
     let mut ports = vec![METRICS_PORT, HEALTH_PORT];
-    for pair in words.windows(2) {
-        match pair[0].trim_start_matches('-') {
-            "metrics-bind-address" | "healthz-bind-address" => ports.extend(port_of(pair[1])),
-            "config" => ports.extend(
-                read_config(&process.file(Path::new(pair[1])))
-                    .into_iter()
-                    .flat_map(|it| it.status_ports().collect::<Vec<_>>()),
-            ),
-            _ => {}
-        }
-    }
+    let flags = ["metrics-bind-address", "healthz-bind-address"];
+    ports.extend(flags.iter().filter_map(|it| port_of(&process.flag(it)?)));
+    ports.extend(
+        settings::config(process)
+            .iter()
+            .flat_map(|it| it.status_ports()),
+    );
     ports
 }
 
@@ -102,6 +96,14 @@ fn has_synced(metrics: &str) -> bool {
     };
     let queued = times("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds");
     times("kubeproxy_sync_proxy_rules_last_timestamp_seconds") >= queued.max(1)
+}
+
+fn minor_release(metrics: &str) -> Option<u32> {
+    let build = metrics
+        .lines()
+        .find(|it| it.starts_with("kubernetes_build_info{"))?;
+    let (_, version) = build.split_once("git_version=\"v1.")?;
+    version.split('.').next()?.parse().ok()
 }
 
 /// The body of a 200 answer. HTTP/1.0 spares us chunked encoding.

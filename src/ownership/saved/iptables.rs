@@ -1,8 +1,8 @@
 //! The format of iptables-save.
 
 use super::words::{self, Syntax, Word};
-use super::{Finding, WrittenTable};
-use crate::model::{Family, Rule, Target};
+use super::{Finding, WrittenTable, matches};
+use crate::model::{Family, Node, Rule, Target, Test};
 use crate::ownership::{Policy, catalog};
 
 const SYNTAX: Syntax = Syntax {
@@ -30,7 +30,7 @@ const COMMANDS: [&str; 16] = [
     "--zero",
 ];
 
-pub fn judge(text: &str, family: Family, policy: &Policy, mark_users: &[String]) -> Finding {
+pub fn judge(text: &str, family: Family, policy: &Policy, node: &Node) -> Finding {
     let (mut tables, mut current) = (Vec::new(), None);
     // Table, chain and line of each command that counts on the position of other rules.
     let mut positional = Vec::new();
@@ -51,15 +51,28 @@ pub fn judge(text: &str, family: Family, policy: &Policy, mark_users: &[String])
         if let Some(name) = first.strip_prefix(':') {
             let chain = written.chain(name);
             written.declarations[chain].push(number);
-        } else if let Some([_, name, rest @ ..]) = command.map(|command| &words[command..]) {
+            written.table.chains[chain].drops_by_policy =
+                words.get(1).is_some_and(|it| it.is("DROP"));
+        } else if let [verb, name, policy, ..] = &words[..]
+            && (verb.is("-P") || verb.is("--policy"))
+        {
             let chain = written.chain(name.text);
-            if rest
+            written.table.chains[chain].drops_by_policy = policy.is("DROP");
+        } else if let Some([verb, name, rest @ ..]) = command.map(|command| &words[command..]) {
+            let chain = written.chain(name.text);
+            let place = rest
                 .first()
-                .is_some_and(|word| word.text.parse().is_ok_and(|at: u32| at > 1))
-            {
+                .and_then(|word| word.text.parse::<usize>().ok());
+            if place.is_some_and(|at| at > 1) {
                 positional.push((table, chain, number));
             }
-            written.add_rule(chain, rule(number, rest));
+            let mut rule = rule(number, rest);
+            let inserts = verb.is("-I") || verb.is("--insert");
+            if !(inserts || verb.is("-A") || verb.is("--append")) {
+                rule.tests.push(Test::Unknown);
+            }
+            let position = inserts.then(|| place.unwrap_or(1).saturating_sub(1));
+            written.add_rule(chain, position, rule);
         } else if line.contains("KUBE-") {
             finding.obstacle = Some(format!(
                 "line {} is not as iptables-save writes it",
@@ -70,7 +83,7 @@ pub fn judge(text: &str, family: Family, policy: &Policy, mark_users: &[String])
 
     tables
         .iter()
-        .for_each(|written| written.judge(policy, mark_users, &mut finding));
+        .for_each(|written| written.judge(policy, node, &mut finding));
     let goes = |rule: &Rule| finding.lines.contains(&(rule.id as usize));
     for (table, chain, number) in positional {
         if !finding.lines.contains(&number)
@@ -94,6 +107,7 @@ pub fn judge(text: &str, family: Family, policy: &Policy, mark_users: &[String])
 fn rule(line: usize, words: &[Word]) -> Rule {
     let mut rule = Rule {
         id: line as u64,
+        tests: matches::of_iptables(words),
         ..Rule::default()
     };
     let mut words = words.iter();
@@ -114,10 +128,17 @@ fn rule(line: usize, words: &[Word]) -> Rule {
             _ => attached.to_owned(),
         };
         match option {
-            // Whatever is not a chain of this table reaches nothing.
-            "-j" | "--jump" | "-g" | "--goto" => rule.target = Target::Chain(value()),
+            "-j" | "--jump" | "-g" | "--goto" => {
+                rule.is_goto = ["-g", "--goto"].contains(&option);
+                rule.target = match value().as_str() {
+                    "ACCEPT" => Target::Accept,
+                    "DROP" | "REJECT" => Target::Refuse,
+                    "RETURN" => Target::Return,
+                    // Whatever is not a chain of this table reaches nothing.
+                    name => Target::Chain(name.into()),
+                }
+            }
             "--comment" => rule.comment = value(),
-
             "--nfacct-name" => rule.counters.push(value()),
             "--ctstate" | "--state" => rule.matches_conntrack = true,
             "--log-prefix" | "--nflog-prefix" | "--string" => drop(value()),

@@ -4,11 +4,14 @@
 mod ipset;
 mod iptables;
 mod ipvs;
+mod matches;
 mod nft;
 mod words;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::accepts::{self, Reliance};
+use super::firewall::Site;
 use super::frontends::Frontends;
 use super::ipvs::Evidence;
 use super::plan::Plan;
@@ -25,13 +28,19 @@ pub enum Format {
     Ipset,
 }
 
-/// Where Debian, RHEL, Arch, Alpine, Gentoo and Flatcar keep them. A name may hold wildcards.
+/// Where Debian, RHEL, Arch, Alpine, Gentoo, openSUSE, Flatcar, Photon OS and Azure Linux keep them.
+/// A name may hold wildcards.
 pub const LOCATIONS: &[(Format, &str)] = &[
     (Format::Iptables(Family::Ip), "/etc/iptables/rules.v4"),
     (Format::Iptables(Family::Ip), "/etc/sysconfig/iptables"),
     (Format::Iptables(Family::Ip), "/etc/iptables/iptables.rules"),
     (Format::Iptables(Family::Ip), "/etc/iptables/rules-save"),
     (Format::Iptables(Family::Ip), "/var/lib/iptables/rules-save"),
+    (Format::Iptables(Family::Ip), "/etc/systemd/scripts/ip4save"),
+    (
+        Format::Iptables(Family::Ip6),
+        "/etc/systemd/scripts/ip6save",
+    ),
     (Format::Iptables(Family::Ip6), "/etc/iptables/rules.v6"),
     (Format::Iptables(Family::Ip6), "/etc/sysconfig/ip6tables"),
     (
@@ -47,9 +56,12 @@ pub const LOCATIONS: &[(Format, &str)] = &[
     (Format::Nft, "/etc/nftables.nft"),
     (Format::Nft, "/etc/sysconfig/nftables.conf"),
     (Format::Nft, "/var/lib/nftables/rules-save"),
+    (Format::Nft, "/etc/nftables/rules/main.nft"),
+    (Format::Ipvs, "/var/lib/ipvsadm/rules-save"),
     (Format::Ipvs, "/etc/ipvsadm.rules"),
     (Format::Ipvs, "/etc/sysconfig/ipvsadm"),
     (Format::Ipset, "/etc/iptables/ipsets"),
+    (Format::Ipset, "/var/lib/ipset/rules-save"),
     (Format::Ipset, "/etc/ipset.conf"),
     (Format::Ipset, "/etc/sysconfig/ipset"),
     (Format::Ipset, "/etc/sysconfig/ipset.d/*.set"),
@@ -69,6 +81,8 @@ pub struct Finding {
     pub obstacle: Option<String>,
     /// What stays in the file although it looks like kube-proxy's.
     pub notes: Notes,
+    /// The traffic that the file would drop without those lines.
+    pub reliances: Vec<Reliance>,
     /// The IPVS services on those lines.
     pub services: Vec<Frontend>,
     /// The sets that the remaining rules use.
@@ -97,20 +111,13 @@ pub fn judge(files: &[SavedFile], known: &Known) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for (position, file) in files.iter().enumerate() {
         findings.push(match file.format {
-            Format::Iptables(family) => {
-                iptables::judge(file.text, family, policy, &node.mark_users)
-            }
+            Format::Iptables(family) => iptables::judge(file.text, family, policy, node),
             Format::Nft => {
                 let others = files
                     .iter()
                     .enumerate()
                     .filter(|(at, it)| *at != position && it.format == Format::Nft);
-                nft::judge(
-                    file.text,
-                    others.map(|(_, it)| it.text),
-                    policy,
-                    &node.mark_users,
-                )
+                nft::judge(file.text, others.map(|(_, it)| it.text), policy, node)
             }
             Format::Ipvs | Format::Ipset if policy.keeps(Mode::Ipvs) => Finding::default(),
             Format::Ipvs => {
@@ -176,17 +183,22 @@ impl WrittenTable {
         self.declarations.len() - 1
     }
 
-    fn add_rule(&mut self, chain: usize, rule: Rule) {
-        self.table.chains[chain]
-            .rules
-            .get_or_insert_default()
-            .push(rule);
+    /// At the chain's end, unless a position is given.
+    fn add_rule(&mut self, chain: usize, position: Option<usize>, rule: Rule) {
+        let rules = self.table.chains[chain].rules.get_or_insert_default();
+        let position = position.unwrap_or(usize::MAX).min(rules.len());
+        rules.insert(position, rule.summarized(self.table.family));
     }
 
-    fn judge(&self, policy: &Policy, mark_users: &[String], finding: &mut Finding) {
+    fn judge(&self, policy: &Policy, node: &Node, finding: &mut Finding) {
         let chains = &self.table.chains;
         let mut notes = Notes::default();
-        let plan = chains::judge(&self.table, policy, mark_users, &mut notes);
+        let plan = chains::judge(&self.table, policy, &node.mark_users, &mut notes);
+        let goes = |chain: &str| plan.disconnects(&self.table, chain);
+        for mut reliance in accepts::find(node, &Site::of(node), &self.table, &goes) {
+            reliance.problem = reliance.problem.trim_start_matches("nft ").to_owned();
+            finding.reliances.push(reliance);
+        }
         // A file belongs to no one backend.
         let in_file =
             |(object, reason): (String, _)| (object.trim_start_matches("nft ").to_owned(), reason);

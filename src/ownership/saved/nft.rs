@@ -2,8 +2,8 @@
 //! nft's language allows much more. What is written any other way only ever keeps things.
 
 use super::words::{self, Syntax, Word};
-use super::{Finding, WrittenTable};
-use crate::model::{Family, OtherUser, Rule, Table, Target};
+use super::{Finding, WrittenTable, matches};
+use crate::model::{Family, Node, OtherUser, Rule, Table, Target};
 use crate::ownership::catalog::{self, NATIVE_TABLE, PREFIX};
 use crate::ownership::{Mode, Policy};
 
@@ -38,7 +38,7 @@ pub fn judge<'a>(
     text: &'a str,
     others: impl Iterator<Item = &'a str>,
     policy: &Policy,
-    mark_users: &[String],
+    node: &Node,
 ) -> Finding {
     let (mut finding, mut tables, mut mentioned) = (Finding::default(), Vec::new(), Vec::new());
     let native_goes = !policy.keeps(Mode::Nftables);
@@ -76,7 +76,10 @@ pub fn judge<'a>(
             }
             (Place::Chain(table, chain), _) => {
                 let is_whole_rule = outer == 2 && depth == 2 && !continued && !continues_earlier;
-                tables[table].add_rule(chain, rule(number, &words, is_whole_rule));
+                let sets_drop = |pair: &[Word]| pair[0].is("policy") && pair[1].is("drop");
+                tables[table].table.chains[chain].drops_by_policy |=
+                    words.windows(2).any(sets_drop);
+                tables[table].add_rule(chain, None, rule(number, &words, is_whole_rule));
                 false
             }
             _ => {
@@ -108,7 +111,7 @@ pub fn judge<'a>(
             phrase: "a map, a command or another file".into(),
             chains: mentioned.clone(),
         });
-        written.judge(policy, mark_users, &mut finding);
+        written.judge(policy, node, &mut finding);
     }
     if finding.lines.is_empty() && !has_odd_chains && !text.contains(NATIVE_TABLE) {
         finding.obstacle = None;
@@ -173,14 +176,20 @@ fn rule(line: usize, words: &[Word], is_whole: bool) -> Rule {
         mapped_chains: after(&["jump", "goto"]).collect(),
         comment: after(&["comment"]).next().unwrap_or_default(),
         matches_conntrack: words.iter().any(|word| word.is("ct")),
+        tests: matches::of_nft(words),
+        is_goto: words.iter().any(|word| word.is("goto")),
         ..Rule::default()
     };
     // Only a line that is one plain jump can be a hook, and be taken out alone.
-    if is_whole
-        && !words.iter().any(|word| word.is("vmap") || word.is(";"))
-        && rule.mapped_chains.len() == 1
-    {
-        rule.target = Target::Chain(rule.mapped_chains.remove(0));
+    if is_whole && !words.iter().any(|word| word.is("vmap") || word.is(";")) {
+        let has = |verdict| words.iter().any(|word| word.is(verdict));
+        rule.target = match rule.mapped_chains.len() {
+            1 => Target::Chain(rule.mapped_chains.remove(0)),
+            0 if has("accept") => Target::Accept,
+            0 if has("drop") || has("reject") => Target::Refuse,
+            0 if has("return") => Target::Return,
+            _ => Target::Other,
+        };
     }
     rule
 }

@@ -30,6 +30,7 @@ const PRIVATE_FILES: &str = "
     mount -t tmpfs private /run; mount -t tmpfs private /var/lib; mkdir /run/upper /run/work
     mount -t overlay private -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work /etc
     rm -rf /etc/cni /etc/iptables /etc/sysconfig /etc/nftables* /etc/ipvsadm.rules /etc/ipset.conf
+    rm -rf /etc/containerd /etc/crio /etc/systemd/scripts
     ip -batch - <<< 'link set lo up
         link add eth0 type bridge
         address add 192.0.2.11/24 dev eth0

@@ -8,6 +8,27 @@ use std::process::{Child, Stdio};
 
 use super::Node;
 
+/// What its server says.
+#[derive(Clone, Copy)]
+pub struct Answers {
+    pub mode: &'static str,
+    pub synced: bool,
+    pub minor: u32,
+    /// The paths that fail, with their status.
+    pub failing: &'static [(&'static str, u16)],
+}
+
+impl Answers {
+    pub fn in_mode(mode: &'static str) -> Self {
+        Self {
+            mode,
+            synced: true,
+            minor: 34,
+            failing: &[],
+        }
+    }
+}
+
 pub struct StandIn {
     pub child: Child,
     server: Option<TcpListener>,
@@ -15,43 +36,63 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn named(node: &Node, name: &str) -> Self {
-        Self::start(node, name, None)
+        Self::start(node, name, None, &[])
+    }
+
+    pub fn with_flags(node: &Node, name: &str, flags: &[&str]) -> Self {
+        Self::start(node, name, None, flags)
+    }
+
+    pub fn serving(node: &Node, name: &str, mode: &'static str, synced: bool) -> Self {
+        Self::answering(
+            node,
+            name,
+            Answers {
+                synced,
+                ..Answers::in_mode(mode)
+            },
+            &[],
+        )
     }
 
     /// The process holds the metrics port, and a thread of the test answers on it.
-    pub fn serving(node: &Node, name: &str, mode: &'static str, synced: bool) -> Self {
+    pub fn answering(node: &Node, name: &str, answers: Answers, flags: &[&str]) -> Self {
         let listener = TcpListener::bind("127.0.0.1:10249").unwrap();
         let accepting = listener.try_clone().unwrap();
         std::thread::spawn(move || {
             accepting
                 .incoming()
                 .map_while(Result::ok)
-                .for_each(|it| answer(&it, mode, synced))
+                .for_each(|it| answer(&it, answers))
         });
-        Self::start(node, name, Some(listener))
+        Self::start(node, name, Some(listener), flags)
     }
 
-    fn start(node: &Node, name: &str, server: Option<TcpListener>) -> Self {
+    fn start(node: &Node, name: &str, server: Option<TcpListener>, flags: &[&str]) -> Self {
+        // sleep takes no flags. A shell does, and waits here on a pipe that nobody writes to.
+        let (program, waiting): (_, &[&str]) = match flags {
+            [] => ("sleep", &["300"]),
+            _ => ("bash", &["/run/wait"]),
+        };
+        node.write("/run/wait", "read -t 300 <> /run/never");
         node.sh(&format!(
-            "mkdir -p /run/bin; ln -sf $(command -v sleep) /run/bin/{name}"
+            "[ -p /run/never ] || mkfifo /run/never; mkdir -p /run/bin; ln -sf $(command -v {program}) /run/bin/{name}"
         ));
         let held = server.as_ref().map_or(Stdio::null(), |it| {
             OwnedFd::from(it.try_clone().unwrap()).into()
         });
         let mut command = node.command(format!("/run/bin/{name}"));
         let child = command
-            .arg("300")
+            .args(waiting)
+            .args(flags)
             .env_clear()
             .env("PATH", "/run/bin")
             .stdin(held)
             .spawn()
             .unwrap();
-        // The name changes a moment after `spawn` returns.
-        while std::fs::read_to_string(format!("/proc/{}/comm", child.id()))
-            .unwrap()
-            .trim()
-            != name
-        {
+        // The name changes a moment after `spawn` returns, and then the arguments and variables.
+        let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", child.id())).unwrap();
+        while read("comm").trim() != name || read("environ").is_empty() {
             std::thread::yield_now();
         }
         Self { child, server }
@@ -78,19 +119,24 @@ impl Drop for StandIn {
     }
 }
 
-fn answer(mut stream: &TcpStream, mode: &str, synced: bool) {
+fn answer(mut stream: &TcpStream, answers: Answers) {
     let request: Vec<_> = BufReader::new(stream)
         .lines()
         .map_while(Result::ok)
         .take_while(|it| !it.is_empty())
         .collect();
-    let body = match request.first().and_then(|line| line.split(' ').nth(1)) {
-        Some("/proxyMode") => mode.to_owned(),
+    let path = request.first().and_then(|line| line.split(' ').nth(1));
+    let body = match path {
+        Some("/proxyMode") => answers.mode.to_owned(),
         Some("/metrics") => format!(
-            "kubeproxy_sync_proxy_rules_last_timestamp_seconds {}\n",
-            u8::from(synced)
+            "kubeproxy_sync_proxy_rules_last_timestamp_seconds {}\n\
+             kubernetes_build_info{{compiler=\"gc\",git_version=\"v1.{}.1\",major=\"1\"}} 1\n",
+            u8::from(answers.synced),
+            answers.minor
         ),
         _ => "ok".into(),
     };
-    let _ = write!(stream, "HTTP/1.0 200 OK\r\n\r\n{body}");
+    let failure = answers.failing.iter().find(|it| Some(it.0) == path);
+    let status = failure.map_or(200, |it| it.1);
+    let _ = write!(stream, "HTTP/1.0 {status} \r\n\r\n{body}");
 }

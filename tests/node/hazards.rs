@@ -1,1 +1,0 @@
-//! What else a change would break.

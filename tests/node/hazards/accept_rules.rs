@@ -1,0 +1,186 @@
+//! Traffic that gets through only by kube-proxy's accept rules.
+
+use super::Verdict::{Passes, Refuses, Warns};
+use super::*;
+
+const STRICT: &str = "-P FORWARD DROP";
+
+/// Rules, the verdict, and whether a datagram to a node port reaches its pod without kube-proxy's.
+#[rustfmt::skip]
+const CASES: &[(&[&str], Verdict, bool)] = &[
+    (&[STRICT], Refuses(&["FORWARD has the policy DROP", "KUBE-FORWARD", "--ctstate DNAT"]), false),
+    (&[STRICT, "-I FORWARD -m conntrack --ctstate DNAT,RELATED,ESTABLISHED -j ACCEPT"], Passes, true),
+    (&[STRICT, "-A FORWARD -p tcp -j ACCEPT", "-A FORWARD -p udp -j ACCEPT"], Passes, true),
+    (&[STRICT, "-A FORWARD -p tcp -j ACCEPT"], Refuses(&["UDP"]), false),
+    (&["-N site", "-A site -j REJECT", "-A FORWARD -j site"], Refuses(&["by way of the chain site"]), false),
+    (&["-N site", "-A site -m conntrack --ctstate NEW,ESTABLISHED -j RETURN", "-A site -j DROP", "-A FORWARD -j site"], Passes, true),
+    (&[STRICT, "-N site", "-A site -j ACCEPT", "-A FORWARD -j site"], Passes, true),
+    (&[STRICT, "-N site", "-A FORWARD -g site", "-A FORWARD -j ACCEPT"], Refuses(&["policy DROP"]), false),
+    (&[STRICT, "-N site", "-A FORWARD -j site", "-A FORWARD -j ACCEPT"], Passes, true),
+    // As Flannel does.
+    (&[STRICT, "-A FORWARD -s 10.233.64.0/18 -j ACCEPT", "-A FORWARD -d 10.233.64.0/18 -j ACCEPT"],
+     Refuses(&["is not from 10.233.64.0/18 and not to 10.233.64.0/18"]), true),
+    (&[STRICT, "-A FORWARD -i cali+ -j ACCEPT"], Refuses(&["not in by cali+"]), false),
+    (&[STRICT, "-A FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT"], Refuses(&["replies"]), true),
+    (&[STRICT, "-A FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT", "-A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT"], Passes, true),
+    (&["-A FORWARD -i up0 -j DROP"], Refuses(&["is in by up0"]), false),
+    (&["-A FORWARD ! -i docker0 -o docker0 -j DROP", "-A FORWARD -d 169.254.169.254/32 -j DROP"], Passes, true),
+    (&["-A FORWARD -s 203.0.113.0/24 -j DROP"], Warns(&["is from 203.0.113.0/24"]), true),
+    (&["-A FORWARD -d 10.233.0.0/16 -j DROP"], Refuses(&["is to 10.233.0.0/16"]), false),
+    (&[STRICT, "-A FORWARD -m ttl --ttl-eq 1 -j ACCEPT"], Refuses(&["cannot be judged"]), false),
+    // It is dropped today too.
+    (&["-I FORWARD -j DROP"], Passes, false),
+];
+
+fn script(rules: &[&str]) -> String {
+    rules.iter().map(|rule| format!("ipt {rule}\n")).collect()
+}
+
+#[test]
+fn forwarded_traffic_is_judged_as_the_kernel_treats_it() {
+    for backend in BACKENDS {
+        on_new_node(backend, |node| {
+            node.sh(&format!(
+                "{NEIGHBOURS}\n{IPTABLES_MODE}; iptables-$backend-save -t filter > /run/filter"
+            ));
+            for (rules, verdict, passes) in CASES {
+                node.sh(&format!(
+                    "iptables-$backend-restore < /run/filter\n{}",
+                    script(rules)
+                ));
+                let case = format!("{backend} {rules:?}");
+                let info = node.run(INFO, cluster_facts());
+                verdict.check(&info["hazards"]["remove"], "accept_rules", &case);
+                assert_eq!(
+                    info["hazards"]["nftables"]["refusals"],
+                    info["hazards"]["remove"]["refusals"]
+                );
+                assert_eq!(
+                    info["relies_on_accept_rules"] == json!([]),
+                    matches!(verdict, Passes),
+                    "{case}"
+                );
+                node.sh("ipt -F KUBE-FORWARD");
+                assert_eq!(
+                    gets_through(node, "forward", "client", "198.18.0.1/30514"),
+                    *passes,
+                    "{case}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_saved_file_is_judged_like_the_live_rules() {
+    let saved_by_nft = |rules: &[&str]| {
+        !rules
+            .iter()
+            .any(|it| it.contains("ttl") || it.contains("DNAT"))
+    };
+    on_new_node("nft", |node| {
+        node.sh(&format!("{NEIGHBOURS}; mkdir /etc/iptables"));
+        let args = with(&cluster_facts(), json!({"saved_rules": "purge"}));
+        let hook = "ipt -N KUBE-FORWARD; ipt -A KUBE-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT
+            ipt -A FORWARD -j KUBE-FORWARD";
+        for (rules, ..) in CASES {
+            node.sh(&format!("{hook}\n{}", script(rules)));
+            let live = node.run(INFO, json!({}))["relies_on_accept_rules"].clone();
+            node.sh(
+                "iptables-nft-save > /run/iptables; nft list ruleset > /run/nft; nft flush ruleset",
+            );
+            for (format, path) in [
+                ("iptables", "/etc/iptables/rules.v4"),
+                ("nft", "/etc/nftables.conf"),
+            ] {
+                if format == "nft" && !saved_by_nft(rules) {
+                    continue;
+                }
+                node.sh(&format!("cp /run/{format} {path}"));
+                assert_eq!(hazards(node, "remove"), nothing());
+                let found = &node.run(INFO, args.clone())["hazards"]["remove"];
+                assert_eq!(
+                    *found == nothing(),
+                    live == json!([]),
+                    "{format} {rules:?}: {found}"
+                );
+                let purge = node.run(NETFILTER, json!({"saved_rules": "purge"}));
+                let expected = live.as_array().unwrap().iter().map(|it| {
+                    let sentence = it.as_str().unwrap().trim_start_matches("nft ");
+                    format!("in {path}, which is loaded at boot, {sentence}")
+                });
+                assert_eq!(
+                    purge["warnings"],
+                    json!(expected.collect::<Vec<_>>()),
+                    "{format} {rules:?}"
+                );
+                node.sh(&format!("rm {path}"));
+            }
+        }
+    });
+}
+
+#[test]
+fn health_checks_need_their_ports_open() {
+    for (backend, state) in [
+        ("nft", IPTABLES_MODE),
+        ("legacy", IPTABLES_MODE),
+        ("legacy", IPVS_MODE_RULES),
+    ] {
+        on_new_node(backend, |node| {
+            node.sh(&format!("{NEIGHBOURS}\n{state}\nipt -P INPUT DROP"));
+            for (rule, verdict) in [
+                (
+                    "-p tcp --dport 22",
+                    Refuses(&["health checks", "--dport 31000"]),
+                ),
+                (
+                    "-s 198.18.0.0/24 -p tcp --dport 31000",
+                    Warns(&["not from 198.18.0.0/24"]),
+                ),
+                ("-i up0 -p tcp -m multiport --dports 80,30000:32767", Passes),
+            ] {
+                node.sh(&format!("ipt -A INPUT {rule} -j ACCEPT"));
+                verdict.check(&hazards(node, "remove"), "accept_rules", rule);
+            }
+        });
+    }
+}
+
+#[test]
+fn the_ipv6_firewall_counts_only_on_a_node_with_ipv6() {
+    for backend in BACKENDS {
+        on_new_node(backend, |node| {
+            node.sh(&format!(
+                "{IPTABLES_MODE}; ip6t -P FORWARD DROP; ip6t -A FORWARD -s fd00:1::/56 -j ACCEPT"
+            ));
+            Refuses(&["ip6 filter FORWARD", "not from fd00:1::/56"]).check(
+                &hazards(node, "remove"),
+                "accept_rules",
+                backend,
+            );
+            node.sh("ip address del 2001:db8::11/64 dev eth0");
+            assert_eq!(hazards(node, "remove"), nothing());
+        });
+    }
+}
+
+#[test]
+fn rules_that_are_too_many_to_follow_get_a_warning() {
+    let mut rules = String::from(
+        "*filter\n:FORWARD DROP\n:KUBE-FORWARD -\n-A KUBE-FORWARD -j ACCEPT\n-A FORWARD -j KUBE-FORWARD\n",
+    );
+    // Each chain jumps twice to the next, and the last one back.
+    for level in 0..30 {
+        let jump = format!("-A level{level} -j level{}\n", (level + 1) % 30);
+        rules += &format!(":level{level} -\n{jump}{jump}");
+    }
+    on_new_node("nft", |node| {
+        node.write(
+            "/etc/iptables/rules.v4",
+            rules + "-A FORWARD -j level0\nCOMMIT\n",
+        );
+        let purge = node.run(NETFILTER, json!({"saved_rules": "purge"}));
+        assert_says(&purge["warnings"], &["too many rules to follow"]);
+    });
+}
