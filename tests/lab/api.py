@@ -31,14 +31,16 @@ class ApiError(LabError):
         self.status = status
 
 
-def socket_on(host: Host) -> socket.socket:
-    """A TCP socket in the host's network. Only a short-lived thread enters the namespace."""
+def socket_on(
+    host: Host, family: int = socket.AF_INET, kind: int = socket.SOCK_STREAM
+) -> socket.socket:
+    """A socket in the host's network. Only a short-lived thread enters the namespace."""
 
     def make() -> socket.socket:
         with open(f"/proc/{host.pid}/ns/net") as namespace:
             if not host.alive() or ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET):
                 raise LabError(f"cannot enter the network of {host.name}")
-        return socket.socket()
+        return socket.socket(family, kind)
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(make).result()

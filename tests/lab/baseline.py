@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from lab import replacements
+from lab import dataplane, replacements
 from lab.api import Object, eventually, path
 from lab.cluster import Cluster
 from lab.kubelet import FAILS
@@ -92,7 +92,8 @@ class Baseline:
                 url = path("Pod", metadata["name"], metadata["namespace"])
                 self.api.delete(url, gracePeriodSeconds=0)
         for host in self.cluster.nodes:
-            host.sh("nft delete table ip stand-in || true; iptables-nft -P FORWARD ACCEPT")
+            dataplane.stop(host)
+            host.sh("iptables-nft -P FORWARD ACCEPT")
         self.cluster.await_rollout("kube-proxy")
 
     def _restore_nodes(self) -> None:

@@ -1,7 +1,8 @@
 """A Kubernetes cluster on lab hosts, with the real control plane and the real kube-proxy.
 
 kubelet and the network plugin are stand-ins. The host `control` has the control plane, the bridge
-between the nodes and the server behind the Services. No link leads out of the lab.
+between the nodes and the server behind the Services. Each node has a pod's network namespace.
+No link leads out of the lab.
 
     python -m lab.cluster create LAB plain      # kube-proxy alone, in iptables mode
     python -m lab.cluster create LAB replaced   # the stand-in for a replacement beside it
@@ -16,9 +17,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lab import control_plane, guest_node, node_state, nodes, replacements, tools
+from lab import control_plane, dataplane, guest_node, node_state, nodes, pod, replacements, tools
 from lab.api import Object, eventually, path, path_of
-from lab.control_plane import ADDRESS, SERVICE_CIDR, ControlPlane
+from lab.control_plane import ADDRESS, ADDRESS6, SERVICE_CIDR, SERVICE_CIDR6, ControlPlane
+from lab.dataplane import DNS_SERVICE, DNS_SERVICE6, WEB_SERVICE6
 from lab.hosts import Host, Lab, connect
 from lab.kubelet import is_ready
 from lab.replacements import NODE_PORT, WEB_SERVICE, manifest
@@ -30,12 +32,21 @@ OWN_FIREWALL = "/run/firewall.before"
 # An address that nothing translates is refused at once, which is quicker than a timeout.
 # Without a MAC address of its own, the bridge's would change as hosts come and go.
 NETWORK = f"""
+sysctl -qw net.ipv6.conf.default.accept_dad=0
 ip link add lan address 02:00:00:00:77:01 up type bridge
 ip address add {ADDRESS}/24 dev lan
+ip address add {ADDRESS6}/64 dev lan nodad
 ip route add unreachable {SERVICE_CIDR}
-echo 1 >/proc/sys/net/ipv4/ip_forward
-nft 'add table ip lab; add chain ip lab in {{ type filter hook prerouting priority 0; }}
-     add rule ip lab in ip daddr {SERVICE_CIDR} meta l4proto tcp reject with tcp reset'
+sysctl -qw net.ipv4.{{ip_forward=1,icmp_ratemask=0}}
+sysctl -qw net.ipv6.{{conf.all.forwarding=1,icmp.ratelimit=0}}
+nft -f - <<< 'table inet lab {{
+  chain refuse {{ meta l4proto tcp reject with tcp reset; reject; }}
+  chain in {{
+    type filter hook prerouting priority 0
+    ip daddr {SERVICE_CIDR} jump refuse
+    ip6 daddr {SERVICE_CIDR6} jump refuse
+  }}
+}}'
 """
 
 
@@ -48,23 +59,31 @@ class Cluster:
 
     @classmethod
     def create(
-        cls, lab: Lab, mode: str = "iptables", size: int = 3, guest: bool = False
+        cls,
+        lab: Lab,
+        mode: str = "iptables",
+        size: int = 3,
+        guest: bool = False,
+        dual_stack: bool = False,
     ) -> "Cluster":
         """Every second node uses the legacy iptables backend. The first may be a guest."""
         lab.add(control_plane.HOST).sh(NETWORK)
         control = ControlPlane(lab)
-        control.start(mode)
-        control.script("traffic", "serve", ADDRESS)
+        control.start(mode, dual_stack)
+        for address in [ADDRESS, ADDRESS6][: 1 + dual_stack]:
+            control.script("traffic", "serve", address)
         control.script("kubelet", lab.name)
         cluster = cls(lab)
         for number in range(1, size + 1):
             backend = "nft" if number % 2 else "legacy"
             host = cluster.add_host(f"node{number}", backend, guest and number == 1)
-            cluster.register(host.name, cluster.address(host))
+            address6 = cluster._add_ipv6(host) if dual_stack else ""
+            cluster.register(host.name, cluster.address(host), address6=address6)
+            pod.start(lab, host, number, [cluster.address(host), address6][: 1 + dual_stack])
             cluster.nodes.append(host)
         admin = "admin.conf"
         cluster.nodes[0].write(f"/etc/kubernetes/{admin}", (control.files / admin).read_text())
-        for service in _services():
+        for service in _services(dual_stack):
             cluster.api.create(service)
         control.kubeadm("addon", "kube-proxy")
         cluster.await_kube_proxy(mode)
@@ -86,6 +105,19 @@ class Cluster:
         host.sh(f'"$1" >{OWN_FIREWALL}', nodes.SHOW_FIREWALL)
         return host
 
+    def _add_ipv6(self, host: Host) -> str:
+        address = f"fd00:77::{self.address(host).rpartition('.')[2]}"
+        host.sh(f"""
+            ip address add {address}/64 dev eth0 nodad
+            ip route add default via {ADDRESS6}
+            echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
+        """)
+        return address
+
+    def pod(self, host: Host) -> Host:
+        """The network namespace of the one pod on a node that has its own."""
+        return pod.of(self.lab, host)
+
     def address(self, host: Host) -> str:
         return (self.lab.folder / f"{host.name}.address").read_text()
 
@@ -95,11 +127,16 @@ class Cluster:
 
     def state(self, host: Host) -> list[str]:
         """What the host has now, the stand-in dataplane aside."""
-        return host.sh('"$1" | sed "/^table ip stand-in/,/^}/d"', nodes.SHOW_FIREWALL).splitlines()
+        show = '"$1" | sed -E "/^table ip6? stand-in/,/^}/d"'
+        return host.sh(show, nodes.SHOW_FIREWALL).splitlines()
 
-    def register(self, name: str, address: str, labels: Object | None = None) -> None:
+    def register(
+        self, name: str, address: str, labels: Object | None = None, address6: str = ""
+    ) -> None:
         status = {
-            "addresses": [{"type": "InternalIP", "address": address}],
+            "addresses": [
+                {"type": "InternalIP", "address": it} for it in (address, address6) if it
+            ],
             "capacity": {"cpu": "2", "memory": "4Gi", "pods": "110"},
             "conditions": [{"type": "Ready", "status": "True"}],
             "nodeInfo": {"kernelVersion": os.uname().release, "kubeletVersion": "stand-in"},
@@ -118,9 +155,9 @@ class Cluster:
     def pods(self, daemon_set: str = "kube-proxy", namespace: str = "kube-system") -> Object:
         """A DaemonSet's pods by node."""
         return {
-            pod["spec"].get("nodeName"): pod
-            for pod in self.api.items(path("Pod", namespace=namespace))
-            for owner in pod["metadata"].get("ownerReferences", [])
+            each["spec"].get("nodeName"): each
+            for each in self.api.items(path("Pod", namespace=namespace))
+            for owner in each["metadata"].get("ownerReferences", [])
             if owner["name"] == daemon_set
         }
 
@@ -165,7 +202,7 @@ class Cluster:
         """Objects shaped as Cilium's, and the stand-in dataplane on every node."""
         self.install(replacements.cilium())
         for host in self.nodes:
-            replacements.start_dataplane(host)
+            dataplane.start(host)
 
     def module(self, name: str, host: Host | None = None, **arguments: Any) -> Object:
         """Runs a module's binary as Ansible would, by default on the node with the kubeconfig."""
@@ -208,18 +245,21 @@ class Cluster:
         )
 
 
-def _services() -> list[Object]:
-    """`web` with a node port, and a UDP Service."""
+def _services(dual_stack: bool) -> list[Object]:
+    """`web` with a node port, and `dns`, whose server echoes each datagram."""
     objects = []
-    services: list[tuple[str, tuple[str, int], Object]] = [
-        ("web", WEB_SERVICE, {"protocol": "TCP", "nodePort": NODE_PORT}),
-        ("dns", ("10.96.0.10", 53), {"protocol": "UDP"}),
+    services: list[tuple[str, tuple[str, int], str, Object]] = [
+        ("web", WEB_SERVICE, WEB_SERVICE6[0], {"protocol": "TCP", "nodePort": NODE_PORT}),
+        ("dns", DNS_SERVICE, DNS_SERVICE6[0], {"protocol": "UDP"}),
     ]
-    for name, (address, port), extra in services:
+    for name, (address, port), address6, extra in services:
         kind = "NodePort" if "nodePort" in extra else "ClusterIP"
-        spec = {"type": kind, "clusterIP": address, "ports": [{"port": port, **extra}]}
+        spec: Object = {"type": kind, "clusterIP": address, "ports": [{"port": port, **extra}]}
+        if dual_stack:
+            spec |= {"clusterIPs": [address, address6], "ipFamilyPolicy": "RequireDualStack"}
         ports = [{"port": BACKEND_PORT, "protocol": extra["protocol"]}]
-        subsets = [{"addresses": [{"ip": ADDRESS}], "ports": ports}]
+        servers = [{"ip": it} for it in [ADDRESS, ADDRESS6][: 1 + dual_stack]]
+        subsets = [{"addresses": servers, "ports": ports}]
         objects.append(manifest("v1", "Service", name, "default", spec=spec))
         objects.append(manifest("v1", "Endpoints", name, "default", subsets=subsets))
     return objects

@@ -12,7 +12,9 @@ from lab.hosts import Lab
 
 HOST = "control"
 ADDRESS = "192.168.77.1"
+ADDRESS6 = "fd00:77::1"
 SERVICE_CIDR = "10.96.0.0/16"
+SERVICE_CIDR6 = "fd00:96::/112"
 PKI = "/etc/kubernetes/pki"
 CONTROLLERS = "daemonset,garbagecollector,serviceaccount,endpointslicemirroring"
 
@@ -27,8 +29,13 @@ class ControlPlane:
         token = (self.files / "tokens.csv").read_text().partition(",")[0]
         return Api(self.host, ADDRESS, self.files / "pki/ca.crt", token)
 
-    def start(self, mode: str) -> None:
-        self.kubeadm_config.write_text("\n---\n".join(map(json.dumps, _kubeadm_config(mode))))
+    def start(self, mode: str, dual_stack: bool = False) -> None:
+        ranges = {"serviceSubnet": SERVICE_CIDR, "podSubnet": "10.244.0.0/16"}
+        if dual_stack:
+            ranges["serviceSubnet"] += f",{SERVICE_CIDR6}"
+            ranges["podSubnet"] += ",fd00:244::/56"
+        documents = map(json.dumps, _kubeadm_config(mode, ranges))
+        self.kubeadm_config.write_text("\n---\n".join(documents))
         self.kubeadm("certs", "all")
         self.kubeadm("kubeconfig", "all")
         (self.files / "tokens.csv").write_text(f"{secrets.token_hex()},lab,lab,system:masters\n")
@@ -38,7 +45,7 @@ class ControlPlane:
             "kube-apiserver",
             f"--advertise-address={ADDRESS}",
             "--etcd-servers=http://127.0.0.1:2379",
-            f"--service-cluster-ip-range={SERVICE_CIDR}",
+            f"--service-cluster-ip-range={ranges['serviceSubnet']}",
             "--authorization-mode=Node,RBAC",
             "--allow-privileged",
             "--token-auth-file=/etc/kubernetes/tokens.csv",
@@ -77,7 +84,7 @@ class ControlPlane:
         self.daemon(name, "env", "GOGC=400", tools.kubernetes(name), *flags)
 
 
-def _kubeadm_config(mode: str) -> list[dict[str, object]]:
+def _kubeadm_config(mode: str, ranges: dict[str, str]) -> list[dict[str, object]]:
     return [
         {
             "apiVersion": "kubeadm.k8s.io/v1beta4",
@@ -90,7 +97,7 @@ def _kubeadm_config(mode: str) -> list[dict[str, object]]:
             "kind": "ClusterConfiguration",
             "kubernetesVersion": tools.KUBERNETES,
             "encryptionAlgorithm": "ECDSA-P256",
-            "networking": {"serviceSubnet": SERVICE_CIDR, "podSubnet": "10.244.0.0/16"},
+            "networking": ranges,
         },
         {
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",

@@ -8,6 +8,7 @@ import socket
 import socketserver
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
@@ -49,8 +50,14 @@ class Client:
 
 
 def answers(host: Host, target: tuple[str, int]) -> bool:
-    with socket_on(host) as connection:
+    """Port 53 is asked over UDP."""
+    kind = socket.SOCK_DGRAM if target[1] == 53 else socket.SOCK_STREAM
+    with socket_on(host, _family(target[0]), kind) as connection:
         return _answers(connection, target)
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _answers(connection: socket.socket, target: tuple[str, int] | None) -> bool:
@@ -77,7 +84,7 @@ def _connect(target: tuple[str, int]) -> Outcome:
                     break
                 outcome.failures.append(0)
             outcome.attempts += 1
-            with socket.socket() as connection:
+            with socket.socket(_family(target[0])) as connection:
                 # A lost SYN would be sent again and hide the loss; this makes it a failure.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 900)
                 if _answers(connection, target):
@@ -101,9 +108,19 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 1024
 
 
+def _serve(address: str) -> None:
+    _Server.address_family = _family(address)
+    threading.Thread(target=_Server((address, BACKEND_PORT), _Echo).serve_forever).start()
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as server:
+        server.bind((address, BACKEND_PORT))
+        while True:
+            with contextlib.suppress(OSError):
+                server.sendto(*server.recvfrom(512))
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["serve", address]:
-            _Server((address, BACKEND_PORT), _Echo).serve_forever()
+            _serve(address)
         case ["connect", address, port]:
             print(json.dumps(vars(_connect((address, int(port))))))

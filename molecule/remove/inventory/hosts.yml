@@ -5,7 +5,7 @@ all:
     project: "{{ playbook_dir }}/../.."
     python: [env, "PYTHONPATH={{ project }}/tests", "{{ ansible_playbook_python }}"]
     lab: "{{ lookup('env', 'UNPROXY_LAB') }}"
-    show_firewall: "{{ project | quote }}/tests/lab/show-firewall | sed '/^table ip stand-in/,/^}/d'"
+    show_firewall: "{{ project | quote }}/tests/lab/show-firewall | sed -E '/^table ip6? stand-in/,/^}/d'"
     kubectl: >-
       {{ lookup('env', 'UNPROXY_TOOLS')
          or (lookup('env', 'XDG_CACHE_HOME') or lookup('env', 'HOME') ~ '/.cache') ~ '/unproxy-dev'
