@@ -4,6 +4,8 @@
 
 - name: Audit kube-proxy
   hosts: k8s_cluster
+  strategy: linear
   gather_facts: false
+  tags: [unproxy, unproxy_audit]
   roles:
     - unproxy.kube.audit

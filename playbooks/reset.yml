@@ -4,6 +4,8 @@
 
 - name: Remove what kube-proxy and kubelet left
   hosts: k8s_cluster
+  strategy: linear
   gather_facts: false
+  tags: [unproxy, unproxy_reset]
   roles:
     - unproxy.kube.reset

@@ -14,10 +14,6 @@ from plugins.plugin_utils import cargo
 
 TARGET_DIR = ROOT / "target"
 
-# A binary that is also another module, when called by its name. Two would not fit in the tarball.
-ALIASES = {"kube_proxy_remove": "kube_proxy_switch"}
-COMPILED = [module for module in cargo.MODULES if module not in ALIASES]
-
 
 def rust_program(name: str) -> str:
     """One toolchain builds both architectures: the one that `scripts/setup cross` added, if any."""
@@ -27,12 +23,12 @@ def rust_program(name: str) -> str:
 
 def build(architecture: str) -> Path:
     """Returns the folder that has the binaries."""
-    arguments = cargo.arguments(COMPILED, architecture, TARGET_DIR)
+    arguments = cargo.arguments(list(cargo.BINARIES), architecture, TARGET_DIR)
     environment = cargo.environment(architecture) | {"RUSTC": rust_program("rustc")}
     command = [rust_program("cargo"), *arguments]
     if subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode:
         sys.exit(f"the build for {architecture} failed")
-    return cargo.output(COMPILED[0], architecture, TARGET_DIR).parent
+    return cargo.output("rollout_node", architecture, TARGET_DIR).parent
 
 
 def install(binary: Path, destination: Path) -> None:
@@ -44,8 +40,8 @@ def install(binary: Path, destination: Path) -> None:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     built = build(platform.machine())
-    for module in cargo.MODULES:
-        install(built / ALIASES.get(module, module), TARGET_DIR / "release" / module)
+    for module, binary in cargo.BINARY_OF.items():
+        install(built / binary, TARGET_DIR / "release" / module)
 
 
 if __name__ == "__main__":

@@ -44,10 +44,10 @@ def pack(binaries: dict[str, Path], output: Path) -> Path:
         for architecture, built in binaries.items():
             libexec = stage / "libexec" / architecture
             libexec.mkdir(parents=True)
-            for module in build.COMPILED:
-                shutil.copy(built / module, libexec)
-            for alias, module in build.ALIASES.items():
-                (libexec / alias).symlink_to(module)
+            for binary, aliases in cargo.BINARIES.items():
+                shutil.copy(built / binary, libexec)
+                for alias in aliases:
+                    (libexec / alias).symlink_to(binary)
         (stage / "libexec/THIRD-PARTY-LICENSES.txt").write_text(licences.notices())
         galaxy = [str(tools.ansible("ansible-galaxy")), "collection", "build", "--force"]
         subprocess.run(
@@ -68,8 +68,7 @@ def main() -> None:
     version.current()
     binaries = {architecture: build.build(architecture) for architecture in cargo.ARCHITECTURES}
     for folder in binaries.values():
-        for module in cargo.NODE_MODULES:
-            check_size(folder / module, LARGEST_NODE_MODULE)
+        check_size(folder / "rollout_node", LARGEST_NODE_MODULE)
     tarball = pack(binaries, tools.ROOT / "dist")
     check_size(tarball, LARGEST_TARBALL)
     digest = hashlib.sha256(tarball.read_bytes()).hexdigest()

@@ -12,10 +12,11 @@ description:
     ConfigMap. The other nodes keep the old mode, even if their pod restarts. A node that is not
     Ready is left alone.
   - After the last Node the cluster has kubeadm's own objects again, with the new mode. That
-    restarts kube-proxy on every node.
+    restarts kube-proxy on every node, in batches.
+  - Settings of the old mode's section of the config are copied to the new mode's.
   - It does not look at the nodes. kube-proxy may delete other programs' IPVS services when it
-    starts in nftables or IPVS mode; the playbook C(unproxy.kube.switch_mode) checks for those, and
-    also purges what the old mode left.
+    starts in nftables or IPVS mode; the playbook C(unproxy.kube.switch_mode) checks for those, keeps
+    the old mode serving until the new one has synced, and purges what the old mode left.
 author:
   - The unproxy.kube contributors (!UNKNOWN)
 extends_documentation_fragment:
@@ -30,16 +31,20 @@ options:
   finished:
     description:
       - Count O(nodes) as done. The switch ends once all Nodes are.
-      - V(false) keeps the way back open for the last batch too, until a later call.
+      - V(false) keeps a rollback possible for the last batch too, until a later call.
     type: bool
     default: true
   skip_checks:
     description:
       - V(owner) requires kube-proxy to be kubeadm's.
       - V(version) requires kube-proxy's release and the Nodes' kernels to have the mode.
+      - V(strict_arp) requires C(ipvs.strictARP) where a load balancer announces on layer 2.
+      - V(node_local_dns) requires that node-local-dns does not hold the DNS Service's address.
+      - V(service_addresses) requires that the new mode answers on every Service address.
+      - V(mode_settings) requires the two modes' sections of the config to agree.
     type: list
     elements: str
-    choices: [owner, version]
+    choices: [owner, version, strict_arp, node_local_dns, service_addresses, mode_settings]
     default: []
 seealso:
   - module: unproxy.kube.kube_proxy_remove

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ansible import constants
-from ansible.errors import AnsibleActionFail
+from ansible.errors import AnsibleActionFail, AnsibleConnectionFailure, AnsibleError
 
 from . import binaries
 from .cargo import ARCHITECTURES
@@ -20,16 +20,32 @@ CANNOT_EXECUTE = 126
 
 class BinaryAction(TextAction):
     MODULE: str
+    RETURNS: tuple[str, ...] = ()
 
     _supports_async = True
 
     def act(self, task_vars: dict[str, Any]) -> Result:
+        return self.execute(task_vars, self._task.args)
+
+    def attempt(self, task_vars: dict[str, Any], arguments: dict[str, Any]) -> Result:
+        """As `execute`, with every error as a result."""
+        try:
+            result = self.execute(task_vars, arguments)
+        except AnsibleError as error:
+            kind = "unreachable" if isinstance(error, AnsibleConnectionFailure) else "failed"
+            return {kind: True, "changed": False, "msg": str(error.message)}
+        said = result.get("module_stderr") or result.get("module_stdout")
+        msg = f"{result.get('msg', '')} {said or ''}".strip()
+        kept = ("changed", "failed", "diff", "warnings", *self.RETURNS)
+        return {key: result[key] for key in kept if key in result} | {"msg": msg}
+
+    def execute(self, task_vars: dict[str, Any], arguments: dict[str, Any]) -> Result:
         wrap_async = self._task.async_val and not self._connection.has_native_async
         try:
             architecture = self._architecture()
             self._payload = self._offer_to_loader(architecture)
             result: Result = self._execute_module(
-                module_name=self._public_name, task_vars=task_vars, wrap_async=wrap_async
+                self._public_name, dict(arguments), task_vars=task_vars, wrap_async=wrap_async
             )
             if explanation := self._explain_failure_to_start(result, architecture):
                 # Core's own account is only that the output was not JSON.

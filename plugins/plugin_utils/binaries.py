@@ -29,7 +29,7 @@ def find(module: str, architecture: str) -> Path:
             raise AnsibleActionFail(f"UNPROXY_BIN is set, but {binary} does not exist")
         return binary
     bundled = ROOT / "libexec" / architecture / module
-    return bundled if bundled.is_file() else _compile_once(module, architecture)
+    return bundled if bundled.is_file() else _compile_once(cargo.BINARY_OF[module], architecture)
 
 
 def _compile_once(module: str, architecture: str) -> Path:

@@ -12,6 +12,9 @@ ARCHITECTURES = ("x86_64", "aarch64")
 NODE_MODULES = ("netfilter_purge", "ipvs_purge", "kube_proxy_info")
 CLUSTER_MODULES = ("kube_proxy_remove", "kube_proxy_switch")
 MODULES = NODE_MODULES + CLUSTER_MODULES
+# Two files are compiled. Each is the roles' private module, and also the others when called by their names.
+BINARIES = {"rollout_node": NODE_MODULES, "rollout_cluster": CLUSTER_MODULES}
+BINARY_OF = {name: binary for binary, others in BINARIES.items() for name in (binary, *others)}
 
 
 def target(architecture: str) -> str:
@@ -22,7 +25,7 @@ def arguments(modules: Sequence[str], architecture: str, target_dir: Path) -> li
     # Without --target, cargo would link its build scripts and macros statically too, and fail.
     words = ["build", "--release", "--locked", f"--target={target(architecture)}"]
     words += [f"--target-dir={target_dir}", *(f"--bin={module}" for module in modules)]
-    if set(modules) <= set(NODE_MODULES):
+    if "rollout_cluster" not in modules:
         words.append("--no-default-features")
     return words
 

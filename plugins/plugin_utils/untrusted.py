@@ -28,7 +28,7 @@ class TextAction(ActionBase):
         try:
             result |= self.act(task_vars or {})
         except AnsibleConnectionFailure as error:
-            result |= self.unreachable(str(error))
+            result |= {"unreachable": True, "changed": False, "msg": str(error)}
         except AnsibleActionFail as error:
             result |= {"failed": True, "changed": False, "msg": error.message}
         # No module here sets facts, so a host that returns some is not to be believed.
@@ -38,9 +38,6 @@ class TextAction(ActionBase):
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         raise NotImplementedError
-
-    def unreachable(self, message: str) -> Result:
-        return {"unreachable": True, "changed": False, "msg": message}
 
 
 def text_filter(function: Callable[..., object]) -> Callable[..., object]:

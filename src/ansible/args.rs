@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::coerce::{coerce, default_value, quote};
@@ -24,6 +25,17 @@ pub struct Args {
 impl Args {
     /// Fails with every problem at once.
     pub fn parse(module: &Module, given: Map<String, Value>) -> Result<Self> {
+        let (args, problems) = Self::read(module, given);
+        ensure!(
+            problems.is_empty(),
+            "bad arguments, nothing was changed: {}",
+            sample(&problems, MOST_PROBLEMS, "; ")
+        );
+        Ok(args)
+    }
+
+    /// With all that is wrong. A bad value reads as the default.
+    pub fn read(module: &Module, given: Map<String, Value>) -> (Self, Vec<String>) {
         let is_known = |key: &str| {
             key.starts_with("_ansible_") || module.options.iter().any(|option| option.name == key)
         };
@@ -54,18 +66,15 @@ impl Args {
                 },
             );
         }
-        if !problems.is_empty() {
-            bail!(
-                "bad arguments, nothing was changed: {}",
-                sample(&problems, MOST_PROBLEMS, "; ")
-            );
-        }
-        Ok(Self {
-            check_mode,
-            diff,
-            values,
-            given,
-        })
+        (
+            Self {
+                check_mode,
+                diff,
+                values,
+                given,
+            },
+            problems,
+        )
     }
 
     /// An empty string counts as not set. This tells the two apart.
@@ -80,6 +89,14 @@ impl Args {
         self.values[name]
             .as_bool()
             .expect("a boolean option with a default")
+    }
+
+    pub fn flag_if_set(&self, name: &str) -> Option<bool> {
+        self.values[name].as_bool()
+    }
+
+    pub fn data<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        Ok(self.given.get(name).map(T::deserialize).transpose()?)
     }
 
     pub fn number(&self, name: &str) -> u64 {

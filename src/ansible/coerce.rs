@@ -15,6 +15,7 @@ pub fn coerce(kind: Kind, value: &Value) -> Result<Value, Vec<String>> {
     let scalar = match kind {
         Kind::List(check) => return list(value, |word| check(word).map(|()| word.into())),
         Kind::ChoiceList(choices) => return list(value, |word| choice(word, choices)),
+        Kind::Data => Ok(true.into()),
         Kind::Bool => text(value).and_then(|word| boolean(&word)),
         Kind::Int(least, most) => text(value).and_then(|word| integer(&word, least, most)),
         Kind::Text | Kind::Path => text(value).map(Value::from),

@@ -10,9 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::coerce::default_value;
-use super::spec::{Module, Opt};
-
-const LARGEST_ARGS_FILE: u64 = 1 << 20;
+use super::spec::{Kind, Module, Opt};
 
 pub enum Invocation {
     Print(String),
@@ -42,7 +40,7 @@ pub fn invocation(module: &Module, words: impl Iterator<Item = OsString>) -> Res
             (flag, _) if flag.starts_with('-') => bail!("unknown flag {flag}; see --help"),
             (_, Some((key, value))) if !key.contains('/') => add(&mut given, key, value.into())?,
             _ => {
-                for (key, value) in read_args_file(Path::new(word))? {
+                for (key, value) in read_args_file(module, Path::new(word))? {
                     add(&mut given, &key, value)?;
                 }
             }
@@ -62,15 +60,20 @@ fn add(given: &mut Map<String, Value>, key: &str, value: Value) -> Result<()> {
     Ok(())
 }
 
-fn read_args_file(path: &Path) -> Result<Map<String, Value>> {
+fn read_args_file(module: &Module, path: &Path) -> Result<Map<String, Value>> {
+    let takes_data = module
+        .options
+        .iter()
+        .any(|it| matches!(it.kind, Kind::Data));
+    let most_mib: u64 = if takes_data { 512 } else { 1 };
     let read = || {
         let mut bytes = Vec::new();
         File::open(path)?
-            .take(LARGEST_ARGS_FILE + 1)
+            .take((most_mib << 20) + 1)
             .read_to_end(&mut bytes)?;
         ensure!(
-            bytes.len() as u64 <= LARGEST_ARGS_FILE,
-            "it is larger than 1 MiB"
+            bytes.len() as u64 <= most_mib << 20,
+            "it is larger than {most_mib} MiB"
         );
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))? {
             Value::Object(given) => Ok(given),

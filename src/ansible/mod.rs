@@ -7,6 +7,7 @@ mod report;
 mod spec;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -16,9 +17,21 @@ use console::Invocation;
 pub use report::{Kept, Report, sample};
 pub use spec::{Kind, Module, Opt};
 
+pub type Body = fn(&Args, &mut Report) -> Result<()>;
+
+/// A file that is several modules is the one that it is called by, or else the first. Ansible
+/// adds a prefix and a suffix to the name.
+pub fn run_by_name(modules: &[(&Module, Body)]) -> ExitCode {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    let named = modules.iter().find(|it| name.contains(it.0.name));
+    let (module, body) = named.unwrap_or(&modules[0]);
+    run(module, *body)
+}
+
 /// The whole of a module's `main`. What `body` put in the report survives its failure,
 /// so a run that fails half-way still tells what it changed.
-pub fn run(module: &Module, body: fn(&Args, &mut Report) -> Result<()>) -> ExitCode {
+pub fn run(module: &Module, body: Body) -> ExitCode {
     report_panics_as_json();
     let mut report = Report::default();
     let outcome = match console::invocation(module, std::env::args_os().skip(1)) {

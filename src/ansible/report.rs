@@ -32,6 +32,14 @@ pub struct Report {
 }
 
 impl Report {
+    /// For a module that this one calls.
+    pub fn part(&self) -> Self {
+        Self {
+            show_diff: self.show_diff,
+            ..Self::default()
+        }
+    }
+
     /// Adds a key of the module's own to the result.
     pub fn set(&mut self, key: &str, value: impl Serialize) {
         self.extra.insert(key.to_owned(), json!(value));
@@ -63,7 +71,7 @@ impl Report {
         }
     }
 
-    pub(super) fn into_json(self, error: Option<anyhow::Error>) -> Value {
+    pub fn into_json(self, error: Option<anyhow::Error>) -> Value {
         let mut result = Value::Object(self.extra);
         result["changed"] = self.changed.into();
         result["msg"] = self.msg.into();

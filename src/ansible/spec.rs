@@ -29,6 +29,8 @@ pub enum Kind {
     /// Words; the function says what is wrong with a bad one.
     List(fn(&str) -> Result<(), String>),
     ChoiceList(&'static [&'static str]),
+    /// What one of our own programs wrote. It may be as large as a cluster.
+    Data,
 }
 
 impl Opt {
@@ -68,6 +70,7 @@ impl Opt {
             Kind::Int(..) => "int",
             Kind::Text | Kind::Choice(_) => "str",
             Kind::Path => "path",
+            Kind::Data => "raw",
             Kind::List(_) | Kind::ChoiceList(_) => "list",
         }
     }

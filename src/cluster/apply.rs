@@ -1,18 +1,23 @@
 //! Carrying out a plan, and telling what was done.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::api::Api;
+use super::api::{Api, Forbidden, Unreachable};
+use super::checks::replacement::StalePod;
 use super::checks::{Check, some_of};
 use super::fetch::slim;
-use super::objects::{NAMESPACE, NODE, Object, POD, pod};
+use super::objects::rollout::{self, REVISION, Rollout, SWITCH};
+use super::objects::{CONTROLLER_REVISION, NAMESPACE, NODE, Object, POD, kubeadm, pod};
 use super::plans::{Names, Plan, Pods, Step};
 use crate::ansible::Report;
+
+/// Why each node that did not make it did not.
+pub type Failures = BTreeMap<String, String>;
 
 /// Adds a refusal for whatever the plan, or the rest of its rollout, is not allowed to do.
 pub fn check_permissions(api: &Api, plan: &mut Plan) -> Result<()> {
@@ -36,17 +41,38 @@ pub fn check_permissions(api: &Api, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
+/// Notes a step that is done, or in check mode would be.
+pub fn record(step: &Step, report: &mut Report) {
+    if let Step::Delete(target) = step
+        && report.removed.is_some()
+    {
+        report.count_removed(target.kind.plural, 1);
+    }
+    if let Some(line) = step.describe() {
+        report.changed = true;
+        report.diff.push(line);
+    }
+}
+
 pub struct Runner<'a> {
     pub api: &'a Api,
-    /// The label selector of kube-proxy's pods, which spares the server listing all others.
-    pub selector: String,
     pub wait: bool,
     pub wait_timeout: Duration,
+    /// Called all through a wait. Its error ends the run.
+    pub heartbeat: &'a dyn Fn() -> Result<()>,
 }
 
 impl Runner<'_> {
-    pub fn run(&self, step: &Step, report: &mut Report) -> Result<()> {
-        match step {
+    /// A node's failure is added to `failed`, and steps leave the nodes in there alone.
+    pub fn run(&self, step: &Step, failed: &mut Failures, report: &mut Report) -> Result<()> {
+        let sound = |nodes: &Names| {
+            nodes
+                .iter()
+                .filter(|it| !failed.contains_key(*it))
+                .cloned()
+                .collect()
+        };
+        let failures = match step {
             Step::Write {
                 target,
                 verb,
@@ -55,101 +81,260 @@ impl Runner<'_> {
             } => {
                 let written = self.api.write(target, change);
                 written.with_context(|| format!("cannot {verb} {target}"))?;
+                Failures::new()
             }
             Step::Delete(target) => {
                 let deleted = self.api.delete(target);
                 deleted.with_context(|| format!("cannot delete {target}"))?;
+                record(step, report);
+                let held = |it: Value| {
+                    let finalizers = some_of(it.words("/metadata/finalizers"));
+                    (
+                        String::new(),
+                        format!("{target} is still there (finalizers: [{finalizers}])"),
+                    )
+                };
+                if self.wait {
+                    let left = self.poll(self.wait_timeout, || {
+                        Ok(self.api.get(target)?.map(held).into_iter().collect())
+                    })?;
+                    ensure_none(&left)?;
+                }
+                return Ok(());
             }
-            Step::Label { node, key, value } => {
-                let labelled = self.api.label(&NODE.at("", node), key, *value);
-                labelled.with_context(|| format!("cannot label Node {node}"))?;
+            Step::Mark { node, .. } | Step::Cordon { node, .. } if failed.contains_key(node) => {
+                return Ok(());
+            }
+            Step::Mark {
+                node,
+                rollout,
+                progress,
+            } => self.patch_node(node, &rollout.mark(*progress))?,
+            Step::Cordon { node, cordoned } => {
+                self.patch_node(node, &rollout::cordon(*cordoned))?
             }
             Step::Await {
                 daemon_set,
                 nodes,
                 until,
-            } => {
-                self.poll(|| self.laggards(daemon_set, nodes, *until))?;
-            }
+            } => self.await_pods(daemon_set, sound(nodes), *until, None)?,
+            Step::Swap {
+                daemon_set,
+                nodes,
+                then,
+            } => self.await_pods(
+                daemon_set,
+                sound(nodes),
+                Pods::Gone,
+                Some(&SWITCH.mark(*then)),
+            )?,
+            Step::KeepPods => match self.keep_pods() {
+                // The DaemonSet then restarts them by its own update strategy.
+                Err(error) if error.is::<Forbidden>() => Failures::new(),
+                outcome => outcome.map(|()| Failures::new())?,
+            },
+            Step::Evict { nodes, timeout } => self.evict(&sound(nodes), *timeout)?,
+            Step::Restart(pods) => self.restart(pods)?,
+        };
+        if failures.is_empty() {
+            record(step, report);
         }
-        record(step, report);
-        match step {
-            Step::Delete(target) if self.wait => self.poll(|| {
-                let held = |it: Value| {
-                    let finalizers = some_of(it.words("/metadata/finalizers"));
-                    format!("{target} is still there (finalizers: [{finalizers}])")
-                };
-                Ok(self.api.get(target)?.map(held))
-            }),
-            _ => Ok(()),
-        }
-    }
-
-    /// Until `obstacle` finds none.
-    fn poll(&self, obstacle: impl Fn() -> Result<Option<String>>) -> Result<()> {
-        let start = Instant::now();
-        while let Some(obstacle) = obstacle()? {
-            if start.elapsed() >= self.wait_timeout {
-                bail!("after {} s, {obstacle}", self.wait_timeout.as_secs());
-            }
-            sleep((start.elapsed() / 5).clamp(Duration::from_millis(100), Duration::from_secs(3)));
-        }
+        failed.extend(failures);
         Ok(())
     }
 
-    fn laggards(&self, daemon_set: &str, nodes: &Names, until: Pods) -> Result<Option<String>> {
+    fn patch_node(&self, node: &str, patch: &Value) -> Result<Failures> {
+        match self.api.patch(&NODE.at("", node), patch) {
+            Err(error) if !error.is::<Unreachable>() => Ok([(
+                node.to_owned(),
+                format!("cannot label Node {node}: {error:#}"),
+            )]
+            .into()),
+            outcome => outcome.map(|()| Failures::new()),
+        }
+    }
+
+    /// Until `obstacles` finds none. Returns those that are left when the time is up.
+    fn poll(
+        &self,
+        timeout: Duration,
+        mut obstacles: impl FnMut() -> Result<Failures>,
+    ) -> Result<Failures> {
+        let start = Instant::now();
+        loop {
+            let left = obstacles()?;
+            if left.is_empty() || start.elapsed() >= timeout {
+                let late = |(node, why)| (node, format!("after {} s, {why}", timeout.as_secs()));
+                return Ok(left.into_iter().map(late).collect());
+            }
+            (self.heartbeat)()?;
+            sleep((start.elapsed() / 5).clamp(Duration::from_millis(100), Duration::from_secs(3)));
+        }
+    }
+
+    /// A Node that is deleted meanwhile no longer counts, and one that goes down fails at once.
+    fn await_pods(
+        &self,
+        daemon_set: &str,
+        mut nodes: Names,
+        until: Pods,
+        then: Option<&Value>,
+    ) -> Result<Failures> {
+        const BEFORE_ASKING_THE_NODES: Duration = Duration::from_secs(5);
+        let own = self.api.get(&kubeadm::daemon_set())?.unwrap_or_default();
+        let (start, mut failed) = (Instant::now(), Failures::new());
+        let late = self.poll(self.wait_timeout, || {
+            let pods = self.pods(NAMESPACE, &selector(&own), &nodes)?;
+            let mut late = laggards(&pods, daemon_set, &nodes, until);
+            for node in std::mem::take(&mut nodes) {
+                if !late.contains_key(&node) {
+                    failed.extend(
+                        then.map(|it| self.patch_node(&node, it))
+                            .transpose()?
+                            .into_iter()
+                            .flatten(),
+                    );
+                    continue;
+                }
+                if start.elapsed() > BEFORE_ASKING_THE_NODES {
+                    let found = self.api.get(&NODE.at("", &node))?;
+                    if !found.as_ref().is_some_and(Object::is_ready) {
+                        late.remove(&node);
+                        failed.extend(
+                            found.map(|_| (node.clone(), format!("Node {node} is not Ready"))),
+                        );
+                        continue;
+                    }
+                }
+                nodes.insert(node);
+            }
+            Ok(late)
+        })?;
+        Ok(failed.into_iter().chain(late).collect())
+    }
+
+    fn pods(&self, namespace: &str, labels: &str, nodes: &Names) -> Result<Vec<Value>> {
         let on_node = match nodes.first() {
             Some(node) if nodes.len() == 1 => format!("spec.nodeName={node}"),
             _ => String::new(),
         };
-        let selectors = [
-            ("labelSelector", &*self.selector),
-            ("fieldSelector", &*on_node),
-        ];
-        let mut pods = self
+        let selectors = [("labelSelector", labels), ("fieldSelector", &*on_node)];
+        self.api.list(&POD.collection(namespace), &selectors, slim)
+    }
+
+    fn keep_pods(&self) -> Result<()> {
+        let own = self.api.get(&kubeadm::daemon_set())?.unwrap_or_default();
+        let labels = selector(&own);
+        let path = CONTROLLER_REVISION.collection(NAMESPACE);
+        let revisions = self
             .api
-            .list(&POD.collection(NAMESPACE), &selectors, slim)?;
-        pods.retain(|it| pod::belongs_to(it, daemon_set) && nodes.contains(pod::node(it)));
-        if until == Pods::Gone {
-            let hosts = some_of(pods.iter().map(pod::node));
-            return Ok((!pods.is_empty()).then(|| {
-                format!("{daemon_set} still has a pod on {hosts}; see to kubelet there")
-            }));
+            .list(&path, &[("labelSelector", &labels)], |_| {})?;
+        let pods = self.pods(NAMESPACE, &labels, &Names::new())?;
+        let (revision, pods) = Rollout::pods_to_keep(&own, &revisions, &pods).unwrap_or_default();
+        let patch = json!({"metadata": {"labels": {REVISION: revision}}});
+        pods.iter().try_for_each(|it| {
+            (self.heartbeat)()?;
+            self.api.patch(&POD.in_system(it.name()), &patch)
+        })
+    }
+
+    fn evict(&self, nodes: &Names, timeout: Duration) -> Result<Failures> {
+        let to_evict = || {
+            let mut pods = Vec::new();
+            for node in nodes {
+                pods.extend(self.pods("", "", &[node.clone()].into())?);
+            }
+            pods.retain(pod::is_to_evict);
+            anyhow::Ok(pods)
+        };
+        let target = |pod: &Value| POD.at(pod.namespace(), pod.name());
+        let bare = to_evict()?
+            .into_iter()
+            .filter(|it| pod::controller(it).is_none());
+        let lost = |it| {
+            format!(
+                "the drain would lose {} for good, since no controller owns it; delete it first",
+                target(&it)
+            )
+        };
+        let bare: Failures = bare
+            .map(|it| (pod::node(&it).to_owned(), lost(it)))
+            .collect();
+        if !bare.is_empty() {
+            return Ok(bare);
         }
-        let serving = pods.iter().filter(|it| pod::is_serving(it));
-        let serving: BTreeSet<_> = serving.map(pod::node).collect();
-        let late = nodes.iter().filter(|it| !serving.contains(it.as_str()));
-        let late = some_of(late.map(|node| {
-            let found = pods.iter().find(|it| pod::node(it) == node);
-            format!("{node} ({})", found.map_or("no pod", pod::trouble))
-        }));
-        Ok((!late.is_empty()).then(|| format!("{daemon_set} is not Ready on {late}; see its log")))
+        self.poll(timeout, || {
+            let mut left = Failures::new();
+            for it in to_evict()? {
+                let is_ending = !it.at("/metadata/deletionTimestamp").is_null();
+                let reason = if is_ending {
+                    None
+                } else {
+                    self.api.evict(&target(&it))?
+                };
+                let reason = reason.unwrap_or("it has not ended".into());
+                left.insert(
+                    pod::node(&it).to_owned(),
+                    format!("the drain is held up by {}: {reason}", target(&it)),
+                );
+            }
+            Ok(left)
+        })
+    }
+
+    fn restart(&self, stale: &[StalePod]) -> Result<Failures> {
+        for it in stale {
+            self.api.delete(&POD.at(&it.namespace, &it.pod))?;
+        }
+        self.poll(self.wait_timeout, || {
+            let mut late = Failures::new();
+            for it in stale {
+                let node = [it.node.clone()].into();
+                late.extend(laggards(
+                    &self.pods(&it.namespace, "", &node)?,
+                    &it.daemon_set,
+                    &node,
+                    Pods::Ready,
+                ));
+            }
+            Ok(late)
+        })
     }
 }
 
-/// Notes a step that is done, or in check mode would be.
-pub fn record(step: &Step, report: &mut Report) {
-    let line = match step {
-        Step::Write { target, what, .. } if what.is_empty() => format!("+ {target}"),
-        Step::Write { target, what, .. } => format!("+ {target}: {what}"),
-        Step::Label {
-            node,
-            key,
-            value: Some(value),
-        } => format!("+ Node {node}: label {key}={value}"),
-        Step::Label {
-            node,
-            key,
-            value: None,
-        } => format!("- Node {node}: label {key}"),
-        Step::Delete(target) => {
-            if report.removed.is_some() {
-                report.count_removed(target.kind.plural, 1);
+pub fn ensure_none(failures: &Failures) -> Result<()> {
+    match failures.is_empty() {
+        true => Ok(()),
+        false => bail!(crate::ansible::sample(failures.values(), 10, "; ")),
+    }
+}
+
+/// The label selector of a DaemonSet's pods, which spares the server listing all others.
+fn selector(daemon_set: &Value) -> String {
+    let labels = daemon_set.entries("/spec/selector/matchLabels");
+    let labels: Vec<_> = labels
+        .map(|(key, value)| format!("{key}={}", value.text("")))
+        .collect();
+    labels.join(",")
+}
+
+fn laggards(pods: &[Value], daemon_set: &str, nodes: &Names, until: Pods) -> Failures {
+    let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for it in pods.iter().filter(|it| pod::belongs_to(it, daemon_set)) {
+        by_node.entry(pod::node(it)).or_default().push(it);
+    }
+    let obstacle = |node: &String| {
+        let pods = by_node.get(node.as_str()).map_or(&[][..], Vec::as_slice);
+        let why = match until {
+            Pods::Gone if pods.is_empty() => return None,
+            Pods::Gone => format!("{daemon_set} still has a pod on {node}; see to kubelet there"),
+            Pods::Ready if pods.iter().any(|it| pod::is_serving(it)) => return None,
+            Pods::Ready => {
+                let trouble = pods.first().map_or("no pod", |it| pod::trouble(it));
+                format!("{daemon_set} is not Ready on {node} ({trouble}); see its log")
             }
-            format!("- {target}")
-        }
-        Step::Await { .. } => return,
+        };
+        Some((node.clone(), why))
     };
-    report.changed = true;
-    report.diff.push(line);
+    nodes.iter().filter_map(obstacle).collect()
 }

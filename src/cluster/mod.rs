@@ -3,6 +3,7 @@
 mod api;
 mod apply;
 mod checks;
+mod conduct;
 mod fetch;
 mod modules;
 mod objects;
@@ -10,4 +11,5 @@ mod plans;
 mod services;
 mod snapshot;
 
+pub use conduct::module::{ROLLOUT, rollout};
 pub use modules::{REMOVE, SWITCH, remove, switch};

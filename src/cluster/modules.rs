@@ -5,20 +5,24 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 
 use super::api::Api;
-use super::apply::{Runner, check_permissions, record};
+use super::api::Forbidden;
+use super::apply::{Failures, Runner, check_permissions, ensure_none, record};
+use super::checks::{Check, hazards};
 use super::fetch;
-use super::objects::Object;
-use super::plans::{self, Plan, Request};
+use super::objects::{lease, node_addresses};
+use super::plans::switch::{Phase, Switch};
+use super::plans::{self, Names, Plan, Request};
 use super::snapshot::Snapshot;
 use crate::ansible::{Args, Kind, Module, Opt, Report};
+use crate::ownership::Mode;
 
-const KUBECONFIG: Opt = Opt::new(
+pub const KUBECONFIG: Opt = Opt::new(
     "kubeconfig",
     Kind::Path,
     "",
     "By default KUBECONFIG, then /etc/kubernetes/admin.conf, then ~/.kube/config.",
 );
-const CONTEXT: Opt = Opt::new(
+pub const CONTEXT: Opt = Opt::new(
     "context",
     Kind::Text,
     "",
@@ -119,7 +123,14 @@ pub const SWITCH: Module = Module {
         ),
         Opt::new(
             "skip_checks",
-            Kind::ChoiceList(&["owner", "version"]),
+            Kind::ChoiceList(&[
+                "owner",
+                "version",
+                "strict_arp",
+                "node_local_dns",
+                "service_addresses",
+                "mode_settings",
+            ]),
             "[]",
             "Checks to leave out.",
         ),
@@ -145,6 +156,10 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
     let (request, image) = (request(args), args.text("image"));
     let restores = args.text("state") == Some("present");
     let misuses = [
+        (
+            args.is_blank("state"),
+            "state is empty; name absent or present",
+        ),
         (image.is_some() && !restores, "image needs state=present"),
         (
             image.is_some_and(|it| it.contains(char::is_whitespace)),
@@ -164,23 +179,35 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
     );
 
     let (api, mut cluster) = look(args, &request, "mode", report)?;
-    if !restores && request.checks("replacement") {
+    if !restores && request.checks(Check::Replacement) {
         fetch::replacements(&api, &mut cluster)?;
     }
-    let plan = match restores {
-        true => plans::restore::plan(&cluster, &request, image)?,
+    let mut plan = match restores {
+        true => plans::restore::plan(&cluster, &request, image, Names::new())?,
         false => plans::remove::plan(&cluster, &request, args.flag("backup"))?,
     };
-    carry_out(plan, &api, &cluster, args, report)
+    if !restores && cluster.daemon_set().is_some() && !plan.steps.is_empty() {
+        fetch::hazards(&api, &mut cluster)?;
+        hazards::check(&cluster, None, &mut plan.findings);
+    }
+    carry_out(plan, &api, args, report)
 }
 
 pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
     let request = request(args);
-    let mode = args.text("mode").expect("a required option");
+    let mode = args
+        .text("mode")
+        .and_then(Mode::named)
+        .expect("a required option");
     report.set("mode", mode);
-    let (api, cluster) = look(args, &request, "previous_mode", report)?;
-    let plan = plans::switch::plan(&cluster, &request, mode)?;
-    carry_out(plan, &api, &cluster, args, report)
+    let (api, mut cluster) = look(args, &request, "previous_mode", report)?;
+    let mut plan = plans::switch::plan(&cluster, &request, mode)?;
+    let switch = Switch::to(mode, &cluster, &mut plan.findings)?;
+    if switch.is_some_and(|it| it.phase == Phase::Forward) && !plan.steps.is_empty() {
+        fetch::hazards(&api, &mut cluster)?;
+        hazards::check(&cluster, Some(mode), &mut plan.findings);
+    }
+    carry_out(plan, &api, args, report)
 }
 
 fn node_name(word: &str) -> Result<(), String> {
@@ -217,26 +244,17 @@ fn look(
         ));
         None
     });
-    report.set(mode_key, config.as_ref().map(plans::switch::mode_of));
+    report.set(mode_key, config.as_ref().map(|it| cluster.mode_of(it)));
     let shared = config.iter().flat_map(|it| &it.excluded.0);
     report.set(
         "shared_cidrs",
         shared.map(ToString::to_string).collect::<Vec<_>>(),
     );
 
-    let service = cluster.api_service()?;
-    let (address, port) = (
-        service.text("/spec/clusterIP"),
-        service.at("/spec/ports/0/port"),
-    );
-    match address.contains(':') {
-        true => report.set("api_service", format!("[{address}]:{port}")),
-        false => report.set("api_service", format!("{address}:{port}")),
-    }
+    report.set("api_service", cluster.api_address()?);
     let address_of = |name: &&str| {
-        let addresses = cluster.node(name)?.items("/status/addresses");
-        let internal = addresses.iter().find(|it| it["type"] == "InternalIP")?;
-        Some(((*name).to_owned(), internal.text("/address")))
+        let primary = *node_addresses(cluster.node(name)?).first()?;
+        Some(((*name).to_owned(), primary))
     };
     let named = request.nodes.iter().flatten();
     report.set(
@@ -246,14 +264,28 @@ fn look(
     Ok((api, cluster))
 }
 
-fn carry_out(
-    mut plan: Plan,
-    api: &Api,
-    cluster: &Snapshot,
-    args: &Args,
-    report: &mut Report,
-) -> Result<()> {
+fn refuse_during_a_run(api: &Api, plan: &mut Plan) -> Result<()> {
+    if plan.steps.iter().all(|it| it.permission().is_none()) {
+        return Ok(());
+    }
+    let found = match api.get(&lease::target()) {
+        Err(error) if error.is::<Forbidden>() => None,
+        found => found?,
+    };
+    if let Some(denial) =
+        found.and_then(|it| lease::holder(&it, jiff::Timestamp::now().as_second()))
+    {
+        plan.findings
+            .refuse(Check::Lock, denial.to_string(), "Wait until it has ended");
+    }
+    Ok(())
+}
+
+fn carry_out(mut plan: Plan, api: &Api, args: &Args, report: &mut Report) -> Result<()> {
+    plan.findings
+        .skip(&args.list("skip_checks").unwrap_or_default());
     check_permissions(api, &mut plan)?;
+    refuse_during_a_run(api, &mut plan)?;
     report.set("refusals", &plan.findings.refusals);
     report.set("pending_nodes", &plan.pending);
     report.set("down_nodes", &plan.down);
@@ -269,23 +301,22 @@ fn carry_out(
         .for_each(|it| report.warn(it));
     report.kept = plan.kept;
 
-    let labels = cluster
-        .daemon_set()
-        .into_iter()
-        .flat_map(|it| it.entries("/spec/selector/matchLabels"));
-    let labels: Vec<_> = labels
-        .map(|(key, value)| format!("{key}={}", value.text("")))
-        .collect();
     let runner = Runner {
         api,
-        selector: labels.join(","),
+        heartbeat: &|| Ok(()),
         wait: args.flag("wait"),
         wait_timeout: args.seconds("wait_timeout"),
     };
     for step in &plan.steps {
         if args.check_mode {
             record(step, report);
-        } else if let Err(error) = runner.run(step, report) {
+            continue;
+        }
+        let mut failed = Failures::new();
+        if let Err(error) = runner
+            .run(step, &mut failed, report)
+            .and_then(|()| ensure_none(&failed))
+        {
             bail!("{error:#}. Nothing is lost: run this again to go on from here");
         }
     }

@@ -1,6 +1,7 @@
 //! All that a plan or a check may look at, as plain data.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -8,9 +9,12 @@ use serde_json::Value;
 use super::objects::backup::{self, Backup};
 use super::objects::rollout::Rollout;
 use super::objects::{
-    CONFIG_MAP, Kind, NAMESPACE, NODE, Object, POD, SERVICE, Target, kubeadm, pod, scheduling,
+    CONFIG_MAP, Kind, NAMESPACE, NODE, Object, POD, SERVICE, Target, kubeadm, pod, release,
+    scheduling,
 };
+use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
+use crate::rollout::progress::Progress;
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
@@ -79,11 +83,33 @@ impl Snapshot {
         found.with_context(|| format!("the cluster has no {}", api_service()))
     }
 
+    pub fn api_address(&self) -> Result<SocketAddr> {
+        let service = self.api_service()?;
+        let port = service
+            .at("/spec/ports/0/port")
+            .as_u64()
+            .unwrap_or_default();
+        Ok(SocketAddr::new(
+            service.text("/spec/clusterIP").parse()?,
+            port as u16,
+        ))
+    }
+
     /// How far the rollout is on a node. Labels mean nothing to a DaemonSet without the fence,
     /// such as one that an upgrade has put back.
-    pub fn progress<'a>(&self, rollout: Rollout, node: &'a Value) -> Option<&'a str> {
-        let counts = self.daemon_set().is_none_or(|it| rollout.fences(it));
-        node.label(rollout.key).filter(|_| counts)
+    pub fn progress(&self, rollout: Rollout, node: &Value) -> Progress {
+        rollout.progress(node, self.daemon_set().is_none_or(|it| rollout.fences(it)))
+    }
+
+    /// kube-proxy's release, or where its image does not tell, the API server's.
+    pub fn proxy_minor(&self) -> u32 {
+        let image = self.daemon_set().map(|it| it.text(&pod::image_pointer(it)));
+        let own = image.and_then(pod::image_release);
+        own.or(release(&self.version)).map_or(0, |it| it.1)
+    }
+
+    pub fn mode_of(&self, config: &ProxyConfig) -> Mode {
+        config.mode_in(self.proxy_minor())
     }
 
     pub fn pods_of<'a>(&'a self, daemon_set: &'a str) -> impl Iterator<Item = &'a Value> {

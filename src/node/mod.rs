@@ -17,6 +17,7 @@ mod proxy;
 pub mod purge;
 mod retry;
 mod saved;
+pub mod visit;
 
 use nix::libc;
 

@@ -1,7 +1,15 @@
 //! The decisions of a rollout, as pure functions. `docs/architecture.md` shows who makes which.
 
+pub mod batches;
 pub mod check;
+pub mod gap;
+pub mod kubespray;
+pub mod node_checks;
 pub mod probe;
+pub mod progress;
+pub mod run;
+pub mod settings;
+pub mod verdict;
 
 /// Names for a message, which stays short on a large cluster.
 pub fn some_of(names: impl IntoIterator<Item: std::fmt::Display>) -> String {

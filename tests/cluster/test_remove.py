@@ -206,6 +206,10 @@ def test_a_backup_that_cannot_be_read_is_neither_used_nor_replaced(
     cluster.api.create(config_map("kube-proxy-backup", data))
     with unchanged(cluster):
         assert phrase in remove_unchecked()["msg"]
+    remove_unchecked(nodes=["node1"], backup=False)
+    assert restore()["awaited_nodes"] == ["node1", "node2", "node3"]
+    remove_unchecked(backup=False)
+    with unchanged(cluster):
         assert phrase in restore()["msg"]
 
 

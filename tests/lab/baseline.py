@@ -20,6 +20,7 @@ ADDON = [ACCOUNT, BINDING, CONFIG_MAP, *ROLES, DAEMON_SET]
 KUBEADM_CONFIG = path("ConfigMap", "kubeadm-config")
 BACKUP = path("ConfigMap", "kube-proxy-backup")
 INTERIM = [path("DaemonSet", "kube-proxy-switch"), path("ConfigMap", "kube-proxy-switch")]
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/unproxy-rollout"
 
 CUSTOM = [
     replacements.cilium_node_config("example", "true", None),
@@ -75,6 +76,7 @@ class Baseline:
     def restore(self) -> None:
         for url in self._others() - self.others:
             self.api.delete(url)
+        self.api.delete(LEASE)
         self._restore_nodes()
         found = objects(self.cluster)
         if found != self.objects:
@@ -97,6 +99,9 @@ class Baseline:
         self.cluster.await_rollout("kube-proxy")
 
     def _restore_nodes(self) -> None:
+        for host in self.cluster.nodes:
+            if not self.api.find(path("Node", host.name)):
+                self.cluster.register(host.name, self.cluster.address(host))
         for node in self.api.items(path("Node")):
             name, url = node["metadata"]["name"], path("Node", node["metadata"]["name"])
             if name not in self.nodes:
@@ -106,7 +111,8 @@ class Baseline:
             elif node["metadata"] != self.nodes[name]["metadata"]:
                 labels = dict.fromkeys(node["metadata"]["labels"])
                 labels |= self.nodes[name]["metadata"]["labels"]
-                self.api.patch(url, {"metadata": {"labels": labels, "annotations": {FAILS: None}}})
+                metadata = {"labels": labels, "annotations": {FAILS: None}}
+                self.api.patch(url, {"metadata": metadata, "spec": {"unschedulable": None}})
                 status = {"status": self.nodes[name]["status"]}
                 self.nodes[name] = self.api.patch(f"{url}/status", status)
 

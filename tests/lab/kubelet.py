@@ -28,6 +28,7 @@ mount -t tmpfs pod /var/lib
 mkdir -p /var/lib/kube-proxy /run/secrets/kubernetes.io/serviceaccount
 mount --bind "$1/config" /var/lib/kube-proxy
 mount --bind "$1/account" /run/secrets/kubernetes.io/serviceaccount
+mount --bind "$1/sbin" /usr/local/sbin
 shift
 exec "$@"
 """
@@ -88,8 +89,7 @@ class Kubelet:
 
     def _start(self, pod: Object, fails: str) -> bool:
         spec, uid = pod["spec"], pod["metadata"]["uid"]
-        source = next(it["configMap"]["name"] for it in spec["volumes"] if "configMap" in it)
-        config = self.api.get(path("ConfigMap", source))["data"]
+        config = self._files(spec, "/var/lib/kube-proxy")
         mode, _, hangs = fails.partition(" ")
         if f"\nmode: {mode}\n" in config["config.conf"]:
             return bool(hangs)
@@ -99,12 +99,13 @@ class Kubelet:
         authority = (self.control.files / "pki/ca.crt").read_text()
         folder = self.lab.folder / "pods" / uid
         _write(folder / "config", config)
+        _write(folder / "sbin", self._files(spec, "/usr/local/sbin"), 0o755)
         _write(folder / "account", {"token": token, "ca.crt": authority})
         node = spec["nodeName"]
         flags = [it.replace("$(NODE_NAME)", node) for it in spec["containers"][0]["command"][1:]]
         # An image chooses its own iptables backend; here the node's /run/lab/bin does.
         variables = {
-            "PATH": f"/run/lab/bin:{os.environ['PATH']}",
+            "PATH": f"/usr/local/sbin:/run/lab/bin:{os.environ['PATH']}",
             "NODE_NAME": node,
             "KUBERNETES_SERVICE_HOST": "10.96.0.1",
         }
@@ -115,6 +116,17 @@ class Kubelet:
             host = guest_node.node(self.lab, node)
             self.processes[uid] = host.start(*command, stdout=log, stderr=log)
         return True
+
+    def _files(self, spec: Object, folder: str) -> dict[str, str]:
+        """Those of the ConfigMap that the pod mounts there, if any."""
+        mounts = spec["containers"][0]["volumeMounts"]
+        names = [it["name"] for it in mounts if it["mountPath"] == folder]
+        for source in (it["configMap"] for it in spec["volumes"] if it["name"] in names):
+            read = self.api.find if source.get("optional") else self.api.get
+            data: dict[str, str] = (read(path("ConfigMap", source["name"])) or {}).get("data", {})
+            items = source.get("items") or [{"key": key, "path": key} for key in data]
+            return {it["path"]: data[it["key"]] for it in items if it["key"] in data}
+        return {}
 
     def _stop(self, uid: str) -> None:
         with contextlib.suppress(KeyError):
@@ -143,10 +155,11 @@ def _status(container: Object, ready: bool) -> Object:
     }
 
 
-def _write(folder: Path, files: dict[str, str]) -> None:
+def _write(folder: Path, files: dict[str, str], mode: int = 0o644) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text)
+        (folder / name).chmod(mode)
 
 
 if __name__ == "__main__":

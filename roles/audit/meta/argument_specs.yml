@@ -3,7 +3,8 @@ argument_specs:
   main:
     short_description: Show in one table what kube-proxy has on each node
     description:
-      - Changes nothing, and needs no API server.
+      - Changes nothing. It also tells what a removal or a switch would break, and asks the API
+        server about that if a control-plane host answers.
       - Each host's result of M(unproxy.kube.kube_proxy_info) is left in C(unproxy_audit_result).
       - Also takes the ranges of the role C(unproxy.kube.common).
     options:

@@ -9,11 +9,15 @@
   become: true
   register: unproxy_audit_result
 
+- name: Look at the cluster
+  ansible.builtin.import_role:
+    name: unproxy.kube.rollout
+    tasks_from: api
+  vars:
+    _unproxy_stage: audit
+    _unproxy_title: Look at the cluster, if its API server answers
+
 - name: What kube-proxy has on each node # noqa: run-once[task]
-  ansible.builtin.debug:
-    msg: >-
-      {{ ansible_play_hosts_all
-         | zip(ansible_play_hosts_all
-               | map('extract', hostvars, 'unproxy_audit_result') | map('default', {}))
-         | unproxy.kube._audit_table }}
+  unproxy.kube.audit_report:
+    report: "{{ unproxy_report }}"
   run_once: true

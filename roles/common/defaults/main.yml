@@ -12,3 +12,4 @@ unproxy_service_cidrs: >-
 unproxy_conntrack: udp
 unproxy_saved_rules: warn
 unproxy_wait_timeout: 30
+unproxy_report: ""

@@ -1,6 +1,7 @@
 ---
+# Not under main, or every role that depends on this one would validate them again in each batch.
 argument_specs:
-  main:
+  purge:
     short_description: The settings that all roles of this collection share
     description:
       - The other roles depend on this one for its defaults. By itself it does nothing.
@@ -18,13 +19,13 @@ argument_specs:
         elements: str
       unproxy_service_cidrs:
         description:
-          - Ranges whose IPVS services are kube-proxy's even where the node has lost the evidence.
+          - Ranges whose IPVS services are kube-proxy's even where its sets and kube-ipvs0 are gone.
           - The default is Kubespray's C(kube_service_addresses) and C(kube_service_addresses_ipv6)
             where they are set, unless C(kube_router_run_service_proxy) is true.
         type: list
         elements: str
       unproxy_conntrack:
-        description: Which flows to kube-proxy's frontends are deleted.
+        description: Which conntrack flows to the removed Services are deleted.
         type: str
         choices: [udp, all, none]
         default: udp
@@ -34,6 +35,11 @@ argument_specs:
         choices: [warn, purge]
         default: warn
       unproxy_wait_timeout:
-        description: Seconds that a purge waits for kube-proxy to exit, or for a busy ruleset.
+        description: Seconds that a node waits for kube-proxy to exit or to sync, or for a busy ruleset.
         type: int
         default: 30
+      unproxy_report:
+        description:
+          - A JSON file on the controller for the outcome of a rollout or an audit, a failed one too.
+        type: path
+        default: ""

@@ -4,7 +4,7 @@ argument_specs:
     short_description: Take kube-proxy out of a live cluster, node by node
     description:
       - Checks that the cluster can do without kube-proxy. Then takes it off the play's batch of
-        hosts, purges them, and proves that a Service still answers there. If none does, it puts
+        hosts, purges them, and verifies that Services still answer there. If they do not, it puts
         kube-proxy back on that batch and stops. The objects go after the last Node.
       - Give the play a C(serial). The settings of the roles C(unproxy.kube.rollout) and
         C(unproxy.kube.common) apply too.

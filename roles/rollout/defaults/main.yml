@@ -10,7 +10,14 @@ unproxy_probe_node_port: 0
 unproxy_probe_from: ""
 unproxy_probe_attempts: 5
 unproxy_rollout_timeout: 300
-unproxy_kubespray: >-
-  {{ kube_network_plugin is defined or kube_proxy_mode is defined or kube_proxy_remove is defined
-     or kube_proxy_deployed is defined or kube_service_addresses is defined
-     or kube_config_dir is defined or kubespray_version is defined }}
+unproxy_probe_services: 2
+unproxy_probe_skip_services: [3306]
+unproxy_rehearse: true
+unproxy_keep_connections: true
+unproxy_serial: []
+unproxy_before_batch: []
+unproxy_after_batch: []
+unproxy_pause: 0
+unproxy_drain: false
+unproxy_drain_timeout: 360
+unproxy_restart_agents: false

@@ -1,15 +1,16 @@
 ---
-# Not under main, or a dependent role would validate them again in every batch.
+# Ansible never runs this entry point by itself: the checks validate these, by the code that uses them.
 argument_specs:
-  prepare:
+  settings:
     short_description: The settings that remove, restore and switch_mode share
     description:
-      - Those roles depend on this one for its defaults, and begin with this entry point.
+      - Those roles depend on this one for its defaults and its tasks.
+      - Each may differ by host, unless it says otherwise.
     options:
       unproxy_api_host:
         description:
           - The host that talks to the API server.
-          - The default is the first of C(kube_control_plane) that can be reached.
+          - By default each call goes to the first host of C(kube_control_plane) that answers.
         type: str
         default: ""
       unproxy_kubeconfig:
@@ -29,7 +30,10 @@ argument_specs:
       unproxy_skip_checks:
         description:
           - Checks to leave out, of C(replacement), C(owner), C(dependents), C(version),
-            C(inventory), C(accept_rules), C(foreign_ipvs), C(kernel) and C(probe).
+            C(inventory), C(accept_rules), C(foreign_ipvs), C(kernel), C(probe), C(host_ports),
+            C(input_rules), C(strict_arp), C(node_local_dns), C(node_ports),
+            C(service_addresses), C(gap) and C(mode_settings).
+          - A check of the whole cluster is left out only if every host leaves it out.
           - C(probe) is the one before the change. The one after it is never left out.
         type: list
         elements: str
@@ -62,5 +66,68 @@ argument_specs:
       unproxy_kubespray:
         description:
           - Whether Kubespray manages this cluster, so that its inventory must agree with the change.
-          - The default is true where one of its usual variables is set.
+          - By default its variables, its files on the nodes or its kubeadm settings tell.
         type: bool
+      unproxy_probe_services:
+        description:
+          - How many of the cluster's Services of each kind are probed, or C(all), or a list of
+            C(namespace/name). With 0 only C(unproxy_probe) is.
+        type: raw
+        default: 2
+      unproxy_probe_skip_services:
+        description: Services that are never probed, as C(namespace/name) or by port.
+        type: list
+        elements: raw
+        default: [3306]
+      unproxy_rehearse:
+        description: Before kube-proxy leaves a node, try whether the replacement serves the probes.
+        type: bool
+        default: true
+      unproxy_keep_connections:
+        description: Hand open connections to netfilter when a node leaves IPVS mode.
+        type: bool
+        default: true
+      unproxy_serial:
+        description:
+          - The sizes of the workers' batches, as in a play's C(serial). Only the playbooks use it.
+          - By default one worker goes first, and then a quarter at a time. Control-plane hosts go
+            last, one at a time. A restore takes all hosts at once, unless this is set.
+        type: list
+        elements: raw
+        default: []
+      unproxy_before_batch:
+        description:
+          - Task files to run for each host ahead of its batch. A failure stops the run, with the
+            batch untouched.
+          - A relative path is looked for in the current folder, the playbook's and the inventory's.
+        type: list
+        elements: path
+        default: []
+      unproxy_after_batch:
+        description:
+          - Task files to run for each host once its batch is verified. A failure rolls the batch
+            back, and stops the run.
+        type: list
+        elements: path
+        default: []
+      unproxy_pause:
+        description:
+          - Seconds to wait after each batch, or C(confirm) to ask. The batch is then verified again.
+        type: raw
+        default: 0
+      unproxy_drain:
+        description:
+          - Cordon each node and evict its pods ahead of its batch, and uncordon it afterwards.
+          - A restore never drains.
+        type: bool
+        default: false
+      unproxy_drain_timeout:
+        description: Seconds that a drain may take, such as for a disruption budget.
+        type: int
+        default: 360
+      unproxy_restart_agents:
+        description:
+          - In a removal, restart the replacement's pods that are older than its configuration,
+            each just ahead of its batch.
+        type: bool
+        default: false

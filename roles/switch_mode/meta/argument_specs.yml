@@ -4,8 +4,8 @@ argument_specs:
     short_description: Change kube-proxy's mode, node by node
     description:
       - Checks that kube-proxy and the nodes can run the new mode. Then starts it on the play's
-        batch of hosts, purges what the old mode left, and proves that a Service still answers
-        there. If none does, it takes that batch back to the old mode and stops.
+        batch of hosts, purges what the old mode left, and verifies that Services still answer
+        there. If they do not, it takes that batch back to the old mode and stops.
       - Give the play a C(serial). The settings of the roles C(unproxy.kube.rollout) and
         C(unproxy.kube.common) apply too.
     options: &options

@@ -1,10 +1,7 @@
 ---
-- name: Check
-  ansible.builtin.import_tasks: check.yml
-
-- name: Change the batch
-  ansible.builtin.import_tasks: batch.yml
-
-- name: Finish
-  ansible.builtin.include_tasks: finish.yml
-  when: ansible_play_hosts_all | last in ansible_play_batch
+- name: Check the play's batch, and change it
+  ansible.builtin.import_role:
+    name: unproxy.kube.rollout
+    tasks_from: all
+  vars:
+    _unproxy_job: switch

@@ -168,11 +168,27 @@ impl Api {
         }
     }
 
-    /// `None` takes the label off. An object that is gone needs no label.
-    pub fn label(&self, target: &Target, key: &str, value: Option<&str>) -> Result<()> {
-        let patch = json!({"metadata": {"labels": {key: value}}});
-        let reply = self.request(Method::PATCH, &target.path(), Some(&patch))?;
+    /// A merge patch. An object that is gone needs none.
+    pub fn patch(&self, target: &Target, patch: &Value) -> Result<()> {
+        let reply = self.request(Method::PATCH, &target.path(), Some(patch))?;
         reply.unless_missing().map(drop)
+    }
+
+    /// Returns the server's reason where a disruption budget forbids it for now.
+    pub fn evict(&self, pod: &Target) -> Result<Option<String>> {
+        let metadata = json!({"name": pod.name, "namespace": pod.namespace});
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
+        let path = format!("{}/eviction", pod.path());
+        let reply = self.request_within(Duration::ZERO, Method::POST, &path, Some(&eviction))?;
+        if matches!(reply.status, 429 | 500..) {
+            let cause = reply.body.text("/details/causes/0/message");
+            return Ok(Some(
+                format!("{} {cause}", reply.body.text("/message"))
+                    .trim()
+                    .into(),
+            ));
+        }
+        reply.unless_missing().map(|_| None)
     }
 
     pub fn delete(&self, target: &Target) -> Result<()> {
@@ -182,13 +198,15 @@ impl Api {
     }
 
     pub fn is_allowed(&self, verb: &str, target: &Target) -> Result<bool> {
+        let mut parts = target.kind.plural.split('/');
         let review = json!({
             "apiVersion": "authorization.k8s.io/v1",
             "kind": "SelfSubjectAccessReview",
             "spec": {"resourceAttributes": {
                 "verb": verb,
                 "group": target.kind.group(),
-                "resource": target.kind.plural,
+                "resource": parts.next(),
+                "subresource": parts.next(),
                 "namespace": target.namespace,
                 // The authorizer is not told the name of an object that is being created.
                 "name": if verb == "create" { "" } else { &target.name },
@@ -199,9 +217,19 @@ impl Api {
         Ok(reply["status"]["allowed"] == true)
     }
 
-    /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
     fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Reply> {
-        let deadline = Instant::now() + self.patience;
+        self.request_within(self.patience, method, path, body)
+    }
+
+    /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
+    fn request_within(
+        &self,
+        patience: Duration,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Reply> {
+        let deadline = Instant::now() + patience;
         let mut pause = Duration::from_millis(100);
         loop {
             let outcome = self.runtime.block_on(async {

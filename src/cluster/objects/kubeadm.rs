@@ -79,3 +79,13 @@ fn configuration(object: &Value) -> Result<Value> {
     crate::yaml::parse(object["data"][KEY].text(""))
         .with_context(|| format!("cannot read {KEY} in {}", settings()))
 }
+
+/// Kubespray keeps the certificates in `ssl`, where kubeadm's default is `pki`.
+pub fn is_kubesprays(settings: &Value) -> bool {
+    configuration(settings).is_ok_and(|it| it.text("/certificatesDir").ends_with("/kubernetes/ssl"))
+}
+
+pub fn pod_cidrs(settings: &Value) -> String {
+    let found = configuration(settings).unwrap_or_default();
+    found.text("/networking/podSubnet").to_owned()
+}

@@ -1,13 +1,17 @@
 //! Kubernetes objects as plain JSON, so that no field of an older or newer cluster is lost.
 
 pub mod backup;
+pub mod hiding;
 pub mod kubeadm;
+pub mod lease;
+pub mod mode_settings;
 pub mod pod;
 pub mod rollout;
 pub mod scheduling;
 pub mod yaml;
 
 use std::fmt;
+use std::net::IpAddr;
 
 use serde_json::Value;
 
@@ -24,8 +28,11 @@ pub struct Kind {
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
 pub const CLUSTER_ROLE_BINDING: Kind = Kind::new("ClusterRoleBinding", RBAC, "clusterrolebindings");
 pub const CONFIG_MAP: Kind = Kind::new("ConfigMap", "v1", "configmaps");
+pub const CONTROLLER_REVISION: Kind =
+    Kind::new("ControllerRevision", "apps/v1", "controllerrevisions");
 pub const DAEMON_SET: Kind = Kind::new("DaemonSet", "apps/v1", "daemonsets");
 pub const DEPLOYMENT: Kind = Kind::new("Deployment", "apps/v1", "deployments");
+pub const EVICTION: Kind = Kind::new("Eviction", "v1", "pods/eviction");
 pub const NODE: Kind = Kind::new("Node", "v1", "nodes");
 pub const POD: Kind = Kind::new("Pod", "v1", "pods");
 pub const ROLE: Kind = Kind::new("Role", RBAC, "roles");
@@ -179,4 +186,25 @@ pub fn as_manifest(object: &Value) -> Value {
         take(&mut manifest, "/metadata", "annotations");
     }
     manifest
+}
+
+/// The first two numbers of `v1.34.3-eks` or `5.15.0-generic`.
+pub fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version
+        .trim_start_matches('v')
+        .split(|letter: char| !letter.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+/// A Node's InternalIP of each family, the primary one first.
+pub fn node_addresses(node: &Value) -> Vec<IpAddr> {
+    let internal = node
+        .items("/status/addresses")
+        .iter()
+        .filter(|it| it["type"] == "InternalIP");
+    let all: Vec<IpAddr> = internal
+        .filter_map(|it| it.text("/address").parse().ok())
+        .collect();
+    let other = all.iter().find(|it| it.is_ipv4() != all[0].is_ipv4());
+    all.first().into_iter().chain(other).copied().collect()
 }

@@ -61,6 +61,17 @@ pub fn image_pointer(daemon_set: &Value) -> String {
     format!("/spec/template/spec/containers/{position}/image")
 }
 
+pub fn image_release(image: &str) -> Option<(u32, u32)> {
+    let file = image.split('@').next()?.rsplit('/').next()?;
+    super::release(file.split_once(':')?.1)
+}
+
+/// As `kubectl drain` has it: what a DaemonSet or kubelet would only start again stays.
+pub fn is_to_evict(pod: &Value) -> bool {
+    let stays = controller(pod).is_some_and(|it| it["kind"] == "DaemonSet" || it["kind"] == "Node");
+    !stays && !has_ended(pod) && pod.annotation("kubernetes.io/config.mirror").is_none()
+}
+
 /// The names of the ConfigMaps that it mounts or takes variables from.
 pub fn config_maps(object: &Value) -> Vec<&str> {
     let spec = spec(object);

@@ -4,14 +4,17 @@
 use serde_json::{Value, json};
 
 use super::scheduling::is_empty_term;
-use super::{CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Object, Target, as_manifest, take};
+use super::{CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Object, Target, as_manifest, hiding, pod, take};
+use crate::rollout::progress::Progress;
 
-/// In a switch: the node's kube-proxy is to end, and the other mode's is not to start yet.
-pub const STOPPING: &str = "stopping";
-/// kube-proxy is off the node, or runs there in the new mode.
-pub const STARTED: &str = "started";
-/// The node is also purged, and its Services answered.
-pub const FINISHED: &str = "finished";
+const STOPPING: &str = "stopping";
+const STARTED: &str = "started";
+const FINISHED: &str = "finished";
+/// A label of its own, since the rollout's would keep kube-proxy off the node.
+pub const UNVERIFIED: &str = "v1.unproxy.kube/unverified";
+/// On a Node that a drain of ours cordoned.
+pub const CORDONED: &str = "v1.unproxy.kube/cordoned";
+pub const REVISION: &str = "controller-revision-hash";
 
 /// The name of the DaemonSet and ConfigMap that run the new mode during a switch.
 pub const INTERIM: &str = "kube-proxy-switch";
@@ -32,6 +35,64 @@ pub struct Rollout {
 }
 
 impl Rollout {
+    /// The label that records it.
+    pub fn label(self, progress: Progress) -> Option<(&'static str, &'static str)> {
+        match progress {
+            Progress::Untouched => None,
+            Progress::Stopping => Some((self.key, STOPPING)),
+            Progress::Started => Some((self.key, STARTED)),
+            Progress::Finished => Some((self.key, FINISHED)),
+            Progress::Unverified => Some((UNVERIFIED, "true")),
+        }
+    }
+
+    /// The merge patch that leaves a Node with just that label.
+    pub fn mark(self, progress: Progress) -> Value {
+        let mut labels = json!({self.key: null, UNVERIFIED: null});
+        if let Some((key, value)) = self.label(progress) {
+            labels[key] = value.into();
+        }
+        json!({"metadata": {"labels": labels}})
+    }
+
+    /// `fenced` says whether the rollout's own label has any effect.
+    pub fn progress(self, node: &Value, fenced: bool) -> Progress {
+        match node.label(self.key).filter(|_| fenced) {
+            Some(STOPPING) => Progress::Stopping,
+            Some(FINISHED) => Progress::Finished,
+            Some(_) => Progress::Started,
+            None if node.label(UNVERIFIED).is_some() => Progress::Unverified,
+            None => Progress::Untouched,
+        }
+    }
+
+    /// The pods that differ from the unfenced template only by the fence, which a pod never has:
+    /// the DaemonSet controller replaces its node affinity. With them, that template's revision.
+    pub fn pods_to_keep<'a>(
+        daemon_set: &Value,
+        revisions: &'a [Value],
+        pods: &'a [Value],
+    ) -> Option<(&'a str, Vec<&'a Value>)> {
+        let revision_of = |daemon_set: &Value| {
+            let is_it = |revision: &&Value| {
+                let mut template = revision.at("/data/spec/template").clone();
+                take(&mut template, "", "$patch");
+                pod::belongs_to(revision, KUBE_PROXY) && template == daemon_set["spec"]["template"]
+            };
+            revisions.iter().find(is_it)?.label(REVISION)
+        };
+        let mut plain = daemon_set.clone();
+        hiding::set(&mut plain, &[]);
+        let fenced = revision_of(&plain)?;
+        [REMOVAL, SWITCH]
+            .iter()
+            .for_each(|it| it.unfence(&mut plain));
+        let unfenced = revision_of(&plain).filter(|it| *it != fenced)?;
+        let is_alike =
+            |it: &&Value| pod::belongs_to(it, KUBE_PROXY) && it.label(REVISION) == Some(fenced);
+        Some((unfenced, pods.iter().filter(is_alike).collect()))
+    }
+
     pub fn fences(self, daemon_set: &Value) -> bool {
         daemon_set.annotation(self.key).is_some()
     }
@@ -41,8 +102,7 @@ impl Rollout {
         if self.fences(daemon_set) {
             return;
         }
-        let strategy = &mut daemon_set["spec"]["updateStrategy"];
-        let own = std::mem::replace(strategy, json!({"type": "OnDelete"}));
+        let own = update_on_delete(daemon_set);
         daemon_set["metadata"]["annotations"][self.key] = own.to_string().into();
         require(
             daemon_set,
@@ -50,13 +110,14 @@ impl Rollout {
         );
     }
 
-    /// Undoes the fence and no other edit. The pods from before it match the template again, and stay.
+    /// Undoes our edits and no other. The pods from before it match the template again, and stay.
     pub fn unfence(self, daemon_set: &mut Value) {
         let Some(own) = take(daemon_set, "/metadata/annotations", self.key) else {
             return;
         };
         daemon_set["spec"]["updateStrategy"] =
             serde_json::from_str(own.text("")).unwrap_or_default();
+        hiding::set(daemon_set, &[]);
         let terms = terms(daemon_set);
         terms.retain_mut(|term| {
             let was_empty = is_empty_term(term);
@@ -80,6 +141,18 @@ impl Rollout {
     }
 }
 
+/// Returns the strategy that it had.
+pub fn update_on_delete(daemon_set: &mut Value) -> Value {
+    let strategy = &mut daemon_set["spec"]["updateStrategy"];
+    std::mem::replace(strategy, json!({"type": "OnDelete"}))
+}
+
+/// The merge patch that cordons a Node as ours, or uncordons it.
+pub fn cordon(cordoned: bool) -> Value {
+    let (label, flag) = (cordoned.then_some("true"), cordoned.then_some(true));
+    json!({"metadata": {"labels": {CORDONED: label}}, "spec": {"unschedulable": flag}})
+}
+
 pub fn interim_daemon_set() -> Target {
     DAEMON_SET.in_system(INTERIM)
 }
@@ -100,6 +173,7 @@ pub fn interim_of(daemon_set: &Value) -> Value {
     let mut own = daemon_set.clone();
     SWITCH.unfence(&mut own);
     let mut interim = interim_copy(&own);
+    update_on_delete(&mut interim);
     let spec = &mut interim["spec"];
     spec["selector"]["matchLabels"][SWITCH.key] = "interim".into();
     spec["template"]["metadata"]["labels"][SWITCH.key] = "interim".into();

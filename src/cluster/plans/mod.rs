@@ -3,20 +3,21 @@
 
 pub mod remove;
 pub mod restore;
+mod step;
 pub mod switch;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::checks::{Check, Findings, some_of};
-use super::objects::rollout::{self, FINISHED, Rollout};
+use super::objects::rollout::{self, Rollout, SWITCH, UNVERIFIED};
 use super::objects::{KUBE_PROXY, NODE, Object, Target, kubeadm, pod};
 use super::snapshot::Snapshot;
 use crate::ansible::Kept;
-
-pub type Names = BTreeSet<String>;
+use crate::rollout::progress::{Event, Progress};
+pub use step::{Names, Pods, Step};
 
 /// What the operator asked for.
 pub struct Request<'a> {
@@ -28,50 +29,8 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    pub fn checks(&self, name: &str) -> bool {
-        !self.skip_checks.contains(&name)
-    }
-}
-
-/// Makes the wanted object from the one that exists at the moment of writing.
-pub type Change = Box<dyn Fn(Option<Value>) -> Result<Value>>;
-
-pub enum Step {
-    Write {
-        target: Target,
-        /// RBAC's word: `create` or `update`.
-        verb: &'static str,
-        what: String,
-        change: Change,
-    },
-    Delete(Target),
-    Label {
-        node: String,
-        key: &'static str,
-        value: Option<&'static str>,
-    },
-    Await {
-        daemon_set: &'static str,
-        nodes: Names,
-        until: Pods,
-    },
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pods {
-    Gone,
-    Ready,
-}
-
-impl Step {
-    /// The verb and object that the step needs leave for. `None` where it changes nothing.
-    pub fn permission(&self) -> Option<(&'static str, Target)> {
-        match self {
-            Self::Write { target, verb, .. } => Some((verb, target.clone())),
-            Self::Delete(target) => Some(("delete", target.clone())),
-            Self::Label { .. } => Some(("patch", NODE.at("", ""))),
-            Self::Await { .. } => None,
-        }
+    pub fn checks(&self, check: Check) -> bool {
+        !check.is_among(&self.skip_checks)
     }
 }
 
@@ -88,9 +47,28 @@ pub struct Plan {
     pub down: Names,
     /// How things stand afterwards, to follow "kube-proxy is".
     pub outcome: String,
+    /// The nodes that the caller will verify once they have kube-proxy back. They are marked until then.
+    pub to_verify: Names,
+    /// Where the steps so far leave the nodes that they move.
+    moved: BTreeMap<String, Progress>,
 }
 
 impl Plan {
+    pub fn verifying(nodes: Names) -> Self {
+        Self {
+            to_verify: nodes,
+            ..Self::default()
+        }
+    }
+
+    /// An empty plan that starts where this one ends.
+    fn sequel(&self) -> Self {
+        Self {
+            moved: self.moved.clone(),
+            ..Self::default()
+        }
+    }
+
     /// The nodes on which the steps wait for a Ready kube-proxy.
     pub fn awaited(&self) -> BTreeSet<&String> {
         let awaited = self.steps.iter().filter_map(|step| match step {
@@ -143,11 +121,15 @@ impl Plan {
     }
 
     fn create(&mut self, cluster: &Snapshot, target: Target, object: Value) {
+        self.create_as(cluster, target, object, String::new());
+    }
+
+    fn create_as(&mut self, cluster: &Snapshot, target: Target, object: Value, what: String) {
         if cluster.get(&target).is_none() {
             self.steps.push(Step::Write {
                 target,
                 verb: "create",
-                what: String::new(),
+                what,
                 change: Box::new(move |found| Ok(found.unwrap_or_else(|| object.clone()))),
             });
         }
@@ -177,15 +159,80 @@ impl Plan {
         }
     }
 
-    fn label(&mut self, rollout: Rollout, nodes: &[&Value], value: Option<&'static str>) {
-        self.steps.extend(nodes.iter().map(|node| Step::Label {
-            node: node.name().to_owned(),
-            key: rollout.key,
-            value,
-        }));
+    fn progress(&self, cluster: &Snapshot, rollout: Rollout, node: &Value) -> Progress {
+        let moved = self.moved.get(node.name()).copied();
+        moved.unwrap_or_else(|| cluster.progress(rollout, node))
     }
 
-    fn wait(&mut self, daemon_set: &'static str, nodes: &[&Value], until: Pods) {
+    fn after(&self, cluster: &Snapshot, rollout: Rollout, node: &Value, event: Event) -> Progress {
+        match self.progress(cluster, rollout, node).after(event) {
+            Progress::Unverified if !self.to_verify.contains(node.name()) => Progress::Untouched,
+            next => next,
+        }
+    }
+
+    pub fn advance(
+        &mut self,
+        cluster: &Snapshot,
+        rollout: Rollout,
+        nodes: &[&Value],
+        event: Event,
+    ) {
+        for node in nodes {
+            let next = self.after(cluster, rollout, node, event);
+            if next != self.progress(cluster, rollout, node) {
+                self.mark(rollout, node, next);
+            }
+        }
+    }
+
+    fn mark(&mut self, rollout: Rollout, node: &Value, progress: Progress) {
+        let node = node.name().to_owned();
+        self.moved.insert(node.clone(), progress);
+        self.steps.push(Step::Mark {
+            node,
+            rollout,
+            progress,
+        });
+    }
+
+    /// For the nodes that are Ready and `Stopping`.
+    fn swap(
+        &mut self,
+        cluster: &Snapshot,
+        daemon_set: &'static str,
+        nodes: &[&Value],
+        event: Event,
+    ) {
+        let is_due = |node: &Value| {
+            node.is_ready() && self.progress(cluster, SWITCH, node) == Progress::Stopping
+        };
+        let due = those(nodes, is_due);
+        if let Some(first) = due.first() {
+            let (nodes, then) = (names(&due), self.after(cluster, SWITCH, first, event));
+            self.moved.extend(nodes.iter().map(|it| (it.clone(), then)));
+            self.steps.push(Step::Swap {
+                daemon_set,
+                nodes,
+                then,
+            });
+        }
+    }
+
+    /// Those that no node affinity goes by, as after an upgrade has replaced the DaemonSet.
+    fn clear_void_labels(&mut self, cluster: &Snapshot, rollout: Rollout) {
+        for node in cluster
+            .all(NODE)
+            .filter(|it| it.label(rollout.key).is_some())
+        {
+            let progress = cluster.progress(rollout, node);
+            if !progress.is_away() && !self.moved.contains_key(node.name()) {
+                self.mark(rollout, node, progress);
+            }
+        }
+    }
+
+    pub fn wait(&mut self, daemon_set: &'static str, nodes: &[&Value], until: Pods) {
         let nodes = names(&those(nodes, Object::is_ready));
         if !nodes.is_empty() {
             self.steps.push(Step::Await {
@@ -199,7 +246,7 @@ impl Plan {
     /// Labels from an earlier rollout go first: the fence would take kube-proxy off their nodes.
     fn fence(&mut self, cluster: &Snapshot, rollout: Rollout) {
         if cluster.daemon_set().is_some_and(|it| !rollout.fences(it)) {
-            self.label(rollout, &labelled(cluster, rollout), None);
+            self.clear_void_labels(cluster, rollout);
             let what = format!("keep off nodes labelled {}; update OnDelete", rollout.key);
             self.edit(kubeadm::daemon_set(), what, move |it| {
                 rollout.fence(it);
@@ -208,42 +255,42 @@ impl Plan {
         }
     }
 
-    fn unfence(&mut self, cluster: &Snapshot, rollout: Rollout) {
-        if cluster.daemon_set().is_some_and(|it| rollout.fences(it)) {
-            let what = "its own affinity and update strategy again";
-            self.edit(kubeadm::daemon_set(), what, move |it| {
-                rollout.unfence(it);
-                Ok(())
-            });
-        }
+    pub fn unfence(&mut self, rollout: Rollout) {
+        self.steps.push(Step::KeepPods);
+        let what = "its own affinity and update strategy again";
+        self.edit(kubeadm::daemon_set(), what, move |it| {
+            rollout.unfence(it);
+            Ok(())
+        });
     }
 }
 
-fn names(nodes: &[&Value]) -> Names {
+pub fn names(nodes: &[&Value]) -> Names {
     nodes.iter().map(|node| node.name().to_owned()).collect()
 }
 
-fn those<'a>(nodes: &[&'a Value], wanted: impl Fn(&Value) -> bool) -> Vec<&'a Value> {
+pub fn those<'a>(nodes: &[&'a Value], wanted: impl Fn(&Value) -> bool) -> Vec<&'a Value> {
     nodes.iter().copied().filter(|node| wanted(node)).collect()
 }
 
-fn labelled(cluster: &Snapshot, rollout: Rollout) -> Vec<&Value> {
+pub fn labelled(cluster: &Snapshot, rollout: Rollout) -> Vec<&Value> {
     let nodes = cluster.all(NODE);
     nodes
-        .filter(|node| node.label(rollout.key).is_some())
+        .filter(|node| node.label(rollout.key).or(node.label(UNVERIFIED)).is_some())
         .collect()
 }
 
 /// The nodes that run kube-proxy or are due to, and those that the rollout left half done.
-fn unfinished(cluster: &Snapshot, rollout: Rollout) -> Names {
+pub fn unfinished(cluster: &Snapshot, rollout: Rollout) -> Names {
     let mut running = BTreeSet::new();
     if let Some(daemon_set) = cluster.daemon_set() {
         running.extend(cluster.nodes_of(daemon_set).map(Object::name));
         running.extend(cluster.pods_of(KUBE_PROXY).map(pod::node));
     }
     let is_unfinished = |node: &&Value| match cluster.progress(rollout, node) {
-        Some(progress) => progress != FINISHED,
-        None => running.contains(node.name()),
+        Progress::Finished => false,
+        Progress::Untouched => running.contains(node.name()),
+        _ => true,
     };
     let nodes = cluster.all(NODE).filter(is_unfinished);
     nodes.map(|node| node.name().to_owned()).collect()

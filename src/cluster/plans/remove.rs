@@ -5,19 +5,18 @@ use serde_json::Value;
 
 use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
 use crate::ansible::Kept;
-use crate::cluster::checks::{dependents, owner, replacement, some_of, version};
+use crate::cluster::checks::{Check, dependents, owner, replacement, some_of};
 use crate::cluster::objects::backup::{self, Backup};
 use crate::cluster::objects::kubeadm::{self, Proxy};
-use crate::cluster::objects::rollout::{FINISHED, REMOVAL, STARTED};
-use crate::cluster::objects::{KUBE_PROXY, NODE, Object, pod};
+use crate::cluster::objects::rollout::REMOVAL;
+use crate::cluster::objects::{KUBE_PROXY, NODE, Object, pod, release};
 use crate::cluster::snapshot::Snapshot;
+use crate::rollout::progress::{Event, Progress};
 
 pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<Plan> {
     let mut plan = Plan::default();
     let chosen = plan.chosen(cluster, request);
-    if request.checks("owner") {
-        owner::check(cluster, &mut plan.findings);
-    }
+    owner::check(cluster, &mut plan.findings);
     plan.refuse_during_a_switch(cluster);
     let mut ending = Plan::default();
     delete_objects(&mut ending, cluster, request)?;
@@ -33,7 +32,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<
             running
         }
     };
-    if request.checks("replacement") {
+    if request.checks(Check::Replacement) {
         replacement::check(cluster, &concerned, &mut plan.findings);
     }
     if cluster.daemon_set().is_some() {
@@ -47,6 +46,9 @@ pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<
 
     let ends = request.nodes.is_none() || request.finished && plan.pending.is_empty();
     if ends {
+        if request.checks(Check::Replacement) && cluster.daemon_set().is_some() {
+            replacement::check_for_new_nodes(cluster, &mut plan.findings);
+        }
         plan.steps.append(&mut ending.steps);
         plan.outcome = "out of the cluster".into();
     } else if chosen.is_empty() && !plan.pending.is_empty() {
@@ -68,13 +70,12 @@ fn take_off<'a>(
     chosen: &[&'a Value],
 ) -> Vec<&'a Value> {
     let nodes = plan.only_up(chosen, "left as they are, for a later run");
-    let is_at = |node: &Value, progress| cluster.progress(REMOVAL, node) == progress;
     let new = those(&nodes, |node| {
-        is_at(node, None) && cluster.daemon_set().is_some()
+        !cluster.progress(REMOVAL, node).is_away() && cluster.daemon_set().is_some()
     });
     if !new.is_empty() {
         plan.fence(cluster, REMOVAL);
-        plan.label(REMOVAL, &new, Some(STARTED));
+        plan.advance(cluster, REMOVAL, &new, Event::Remove);
     }
     if request.wait {
         plan.wait(KUBE_PROXY, &nodes, Pods::Gone);
@@ -86,9 +87,7 @@ fn take_off<'a>(
     if !request.finished {
         return nodes;
     }
-    plan.label(REMOVAL, &new, Some(FINISHED));
-    let started = those(&nodes, |node| is_at(node, Some(STARTED)));
-    plan.label(REMOVAL, &started, Some(FINISHED));
+    plan.advance(cluster, REMOVAL, &nodes, Event::Verify);
     plan.pending = &plan.pending - &names(&nodes);
     new
 }
@@ -96,7 +95,7 @@ fn take_off<'a>(
 /// The DaemonSet goes before what its pods need, and the labels, which keep it off, after it.
 fn delete_objects(plan: &mut Plan, cluster: &Snapshot, request: &Request) -> Result<()> {
     let mut in_use = dependents::find(cluster);
-    in_use.retain(|target, _| request.checks("dependents") && cluster.get(target).is_some());
+    in_use.retain(|target, _| request.checks(Check::Dependents) && cluster.get(target).is_some());
     record_in_kubeadm(plan, cluster, in_use.contains_key(&kubeadm::config_map()))?;
     plan.delete(cluster, kubeadm::daemon_set());
     if request.wait {
@@ -119,9 +118,12 @@ fn delete_objects(plan: &mut Plan, cluster: &Snapshot, request: &Request) -> Res
     let mut marked = labelled(cluster, REMOVAL);
     if cluster.daemon_set().is_some() {
         let nodes = cluster.all(NODE).filter(named);
-        marked.extend(nodes.filter(|node| node.label(REMOVAL.key).is_none()));
+        let known = names(&marked);
+        marked.extend(nodes.filter(|node| !known.contains(node.name())));
     }
-    plan.label(REMOVAL, &marked, None);
+    for node in marked {
+        plan.mark(REMOVAL, node, Progress::Untouched);
+    }
     Ok(())
 }
 
@@ -139,7 +141,7 @@ fn record_in_kubeadm(plan: &mut Plan, cluster: &Snapshot, keeps_config_map: bool
              upgrade to 1.32 or later puts it back. Run this again once the cluster is at 1.31."
         )),
     }
-    let release = version::release(&cluster.version).unwrap_or((1, u32::MAX));
+    let release = release(&cluster.version).unwrap_or((1, u32::MAX));
     if release < (1, 32) || cluster.version.starts_with("v1.32.0") {
         plan.findings.warn(
             "kubeadm 1.32.0 puts kube-proxy back whatever kubeadm-config says. \

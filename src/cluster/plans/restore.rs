@@ -3,19 +3,30 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Plan, Pods, Request, labelled, names, those};
+use super::{Names, Plan, Pods, Request, labelled, names, those};
 use crate::cluster::checks::{Check, some_of, version};
+use crate::cluster::objects::backup::Backup;
 use crate::cluster::objects::kubeadm::{self, Proxy};
-use crate::cluster::objects::rollout::{FINISHED, REMOVAL};
+use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{KUBE_PROXY, NODE, Object, backup, pod};
 use crate::cluster::snapshot::Snapshot;
+use crate::rollout::progress::{Event, Progress};
 
-pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Result<Plan> {
-    let mut plan = Plan::default();
+pub fn plan(
+    cluster: &Snapshot,
+    request: &Request,
+    image: Option<&str>,
+    to_verify: Names,
+) -> Result<Plan> {
+    let mut plan = Plan::verifying(to_verify);
     let chosen = plan.chosen(cluster, request);
     plan.refuse_during_a_switch(cluster);
-    let saved = cluster.backup()?;
+    // A damaged backup stops only what cannot be done without it.
+    let saved = match kubeadm::addon().all(|it| cluster.get(&it).is_some()) {
+        true => Backup::default(),
+        false => cluster.backup()?,
+    };
     let is_deleted = cluster.daemon_set().is_none();
     let Some(found) = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set())) else {
         plan.findings.refuse(
@@ -35,7 +46,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
     let mut daemon_set = found.clone();
     REMOVAL.unfence(&mut daemon_set);
     image.inspect(|image| set_image(&mut daemon_set, image));
-    if request.checks("version") && (is_deleted || image.is_some()) {
+    if request.checks(Check::Version) && (is_deleted || image.is_some()) {
         let image = daemon_set.text(&pod::image_pointer(&daemon_set));
         version::check_image(image, &cluster.version, &mut plan.findings);
     }
@@ -48,7 +59,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
     });
     let stay_off = those(&others, |node| match is_deleted {
         true => runs_on(&daemon_set, node),
-        false => cluster.progress(REMOVAL, node).is_some(),
+        false => cluster.progress(REMOVAL, node).is_away(),
     });
     plan.pending = names(&stay_off);
 
@@ -64,9 +75,24 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
         }
     }
     if is_deleted && !stay_off.is_empty() {
-        let unmarked = those(&stay_off, |node| node.label(REMOVAL.key).is_none());
-        plan.label(REMOVAL, &unmarked, Some(FINISHED));
+        for node in those(&stay_off, |node| node.label(REMOVAL.key).is_none()) {
+            let is_sound = !cluster.progress(REMOVAL, node).is_half_done();
+            plan.mark(
+                REMOVAL,
+                node,
+                if is_sound {
+                    Progress::Finished
+                } else {
+                    Progress::Started
+                },
+            );
+        }
         REMOVAL.fence(&mut daemon_set);
+    }
+    for node in those(&wanted, |node| {
+        is_deleted && plan.to_verify.contains(node.name())
+    }) {
+        plan.mark(REMOVAL, node, Progress::Unverified);
     }
     if let Some(image) = image.map(str::to_owned)
         && !is_deleted
@@ -78,16 +104,22 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
         });
     }
     plan.create(cluster, kubeadm::daemon_set(), daemon_set);
-    // The fence goes before the labels, so that the new pods start from the final template.
-    if stay_off.is_empty() {
-        plan.unfence(cluster, REMOVAL);
-    }
     let freed = those(&labelled(cluster, REMOVAL), |node| {
-        !plan.pending.contains(node.name())
+        chosen_names.contains(node.name())
     });
-    plan.label(REMOVAL, &freed, None);
+    let unfences = stay_off.is_empty() && cluster.daemon_set().is_some_and(|it| REMOVAL.fences(it));
+    // Without the fence the labels no longer show a half-done node, so a caller that verifies
+    // marks them first. For any other the fence goes first, and the pods start from the final template.
+    if unfences && plan.to_verify.is_empty() {
+        plan.unfence(REMOVAL);
+    }
+    plan.advance(cluster, REMOVAL, &freed, Event::Return);
+    plan.clear_void_labels(cluster, REMOVAL);
     if request.wait {
         plan.wait(KUBE_PROXY, &up, Pods::Ready);
+    }
+    if unfences && !plan.to_verify.is_empty() {
+        plan.unfence(REMOVAL);
     }
     plan.outcome = match stay_off.is_empty() {
         true => "in the cluster, with no node kept from it".into(),
@@ -98,6 +130,21 @@ pub fn plan(cluster: &Snapshot, request: &Request, image: Option<&str>) -> Resul
         ),
     };
     Ok(plan)
+}
+
+/// A batch's rollback. It needs only the live DaemonSet, and none of the checks.
+pub fn roll_back(cluster: &Snapshot, nodes: &[&Value]) -> Plan {
+    let mut plan = Plan::verifying(names(nodes));
+    if let Some(mut daemon_set) = cluster.daemon_set().cloned() {
+        REMOVAL.unfence(&mut daemon_set);
+        plan.advance(cluster, REMOVAL, nodes, Event::Return);
+        plan.wait(
+            KUBE_PROXY,
+            &those(nodes, |it| runs_on(&daemon_set, it)),
+            Pods::Ready,
+        );
+    }
+    plan
 }
 
 /// Otherwise upgrades would leave the restored kube-proxy at its old version.

@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Private: one step of a rollout on the API server.
+
+The task loops over the control-plane hosts, and the first that answers ends the loop. It never
+fails: a step that no host answered is noted as lost, for the next step and the report.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from ansible.utils.display import Display
+
+from ..plugin_utils import identity, inventory, ledger
+from ..plugin_utils.kept_binary import KeptBinaryAction
+from ..plugin_utils.untrusted import Result
+
+MOST_PEERS = 3
+SKIPPED = {"skipped": True, "changed": False}
+
+
+class ActionModule(KeptBinaryAction):
+    MODULE = "rollout_cluster"
+    RETURNS = ("reply", "hazards")
+
+    def act(self, task_vars: dict[str, Any]) -> Result:
+        given = self._task.args
+        stage, attempt = given["stage"], int(given["attempt"])
+        if attempt and not ledger.read("errors"):
+            return SKIPPED
+        if not attempt:
+            ledger.write("errors", [])
+            ledger.write("lost before", ledger.read("lost"))
+        connection = {key: given[key] for key in ("kubeconfig", "context")}
+        if stage == "audit":
+            result = self._try(task_vars, connection)
+            ledger.write("hazards", result.pop("hazards", None))
+            return result
+        if stage == "survey" and not attempt:
+            self._begin(task_vars)
+        run = ledger.run()
+        if stage != "survey" and (not run.get("started") or run.get("ended")):
+            return SKIPPED
+        hosts = self._hosts(stage, run, task_vars)
+        if stage == "begin":
+            ledger.write("in doubt", list(hosts))
+        lost = ledger.read("lost before")
+        call = {
+            "stage": stage,
+            "run": run,
+            "hosts": list(hosts.values()),
+            "id": identity.own(),
+            "goes_on": bool(given["goes_on"]),
+            "repeated": bool(attempt or lost),
+            "lost": lost or None,
+            "whole_fleet": set(inventory.fleet(task_vars)) <= set(ledger.read("members")),
+            "actors": int(given["actors"]),
+        }
+        result = self._try(task_vars, connection | {"call": call})
+        if (holder := result.get("reply", {}).get("holder")) and identity.is_dead(holder):
+            result = self._try(task_vars, connection | {"call": call | {"dead_holder": holder}})
+        if reply := result.pop("reply", None):
+            self._keep(reply, hosts)
+            result["warnings"] = [
+                *result.get("warnings", []),
+                *reply["run"]["findings"]["warnings"],
+            ]
+        return result
+
+    def _begin(self, task_vars: dict[str, Any]) -> None:
+        """In a play with `serial`, each batch goes on with the run of the one before."""
+        job, earlier, members = self._task.args["job"], ledger.run(), ledger.read("members") or []
+        if earlier.get("ended") or earlier.get("job") != job or ledger.read("reported"):
+            earlier, members = {}, []
+        kept = ("started", "hosts_done", "holds_lock", "findings")
+        batch = dict.fromkeys(task_vars["ansible_play_batch"])
+        peers = [host for host in inventory.fleet(task_vars) if host not in batch]
+        run = {key: earlier[key] for key in kept if key in earlier}
+        ledger.write("run", run | {"job": job, "peers": peers[:MOST_PEERS]})
+        ledger.write("members", list(dict.fromkeys(members) | batch))
+        ledger.write("keeps binaries", self._task.args["goes_on"] and not self._task.check_mode)
+        for name in ("batches", "lost", "lost before", "reported", "in doubt"):
+            ledger.write(name, None)
+
+    def _hosts(self, stage: str, run: ledger.Entry, task_vars: dict[str, Any]) -> dict[str, Any]:
+        if stage == "finish":
+            if run["job"] == "switch":
+                _add_hosts_outside_the_play(task_vars)
+            names = ledger.read("members")
+        else:
+            # Ansible has dropped a host that the operator's own tasks could not reach.
+            names = [*self._task.args["hosts"], *run.get("batch", [])]
+        return {name: entry for name in names if (entry := ledger.host(name))}
+
+    def _try(self, task_vars: dict[str, Any], arguments: dict[str, Any]) -> Result:
+        result, host = self.attempt(task_vars, arguments), self._task.delegate_to
+        errors = []
+        if result.pop("failed", False) | result.pop("unreachable", False):
+            errors = [*ledger.read("errors"), f"{host}: {result['msg']}"]
+        else:
+            ledger.write("api_host", host)
+        ledger.write("errors", errors)
+        ledger.write("lost", "; ".join(errors))
+        return result
+
+    def _keep(self, reply: dict[str, Any], hosts: dict[str, Any]) -> None:
+        ledger.write("run", reply["run"])
+        for name, ticket in reply["tickets"].items():
+            ledger.write_host(hosts[name] | {"ticket": ticket})
+        ledger.write("in doubt", reply["run"]["batch"])
+        stage = self._task.args["stage"]
+        if stage in ("plan", "finish"):
+            ledger.write("batches", reply["batches"])
+        # In a play of the operator's, its own serial makes the batches.
+        if stage != "plan" or self._task.args["goes_on"] == "batches":
+            for line in reply["progress"]:
+                Display().display(line)
+
+
+def _add_hosts_outside_the_play(task_vars: dict[str, Any]) -> None:
+    """The end of a switch concerns every node, also those that an earlier --limit had."""
+    members = ledger.read("members")
+    model, control_plane = ledger.host(members[0]), inventory.control_plane(task_vars)
+    known = set(members)
+    for name in (host for host in inventory.fleet(task_vars) if host not in known):
+        own = task_vars["hostvars"][name]
+        entry = copy.deepcopy({"settings": model["settings"]})
+        node = own.get("unproxy_node_name") or own.get("kube_override_hostname") or name
+        entry["settings"]["variables"]["unproxy_node_name"] = node
+        ledger.write_host(entry | {"name": name, "control_plane": name in control_plane})
+        members.append(name)
+    ledger.write("members", members)

@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Private: notes how the operator's own tasks ended on a host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..plugin_utils import ledger
+from ..plugin_utils.untrusted import Result, TextAction
+
+
+class ActionModule(TextAction):
+    _requires_connection = False
+
+    def act(self, task_vars: dict[str, Any]) -> Result:
+        which, error = self._task.args["which"], ""
+        if self._task.args.get("failed"):
+            # Not through a template: it may quote a node.
+            result = task_vars.get("ansible_failed_result") or {}
+            is_secret = result.get("_ansible_no_log") or "censored" in result
+            said = "see above" if is_secret else result.get("msg") or "see above"
+            error = f"{self._task.args['failed']}: {said}"
+        entry = ledger.host(task_vars["inventory_hostname"])
+        notes = entry.setdefault("notes", {})
+        notes[which] = notes.get(which) or error
+        ledger.write_host(entry)
+        return {"changed": False}

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Private: says how a rollout ended, writes `unproxy_report`, and fails if the run stopped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..plugin_utils import ledger, report_file, tables
+from ..plugin_utils.untrusted import Result, TextAction
+
+NO_API_HOST = "kube_control_plane has no host; set unproxy_api_host to one with a kubeconfig"
+
+
+class ActionModule(TextAction):
+    _requires_connection = False
+
+    def act(self, task_vars: dict[str, Any]) -> Result:
+        run, names = ledger.run(), ledger.read("members") or task_vars["ansible_play_batch"]
+        hosts = [entry for name in names if (entry := ledger.host(name))]
+        nodes = {it["name"]: report_file.node(it.get("ticket", {})) for it in hosts}
+        stopped = run.get("stopped", []) + _unanswered(run, nodes)
+        lines = stopped or run["summary"]
+        report = {
+            "playbook": {"switch": "switch_mode"}.get(run.get("job", ""), run.get("job")),
+            "check_mode": bool(self._task.check_mode),
+            "failed": bool(stopped),
+            "messages": lines,
+            "checks": run.get("findings", {"refusals": [], "warnings": []}),
+            "started": report_file.moment(run.get("started")),
+            "nodes": nodes,
+        }
+        ledger.write("reported", True)
+        ledger.write("keeps binaries", False)
+        for name in dict.fromkeys(it.get("report") for it in hosts):
+            if name and not report_file.problems(name):
+                lines = [*lines, f"Report: {report_file.write(name, report)}"]
+        if run.get("job") == "rehearse":
+            table = tables.rehearsal(nodes)
+        else:
+            table = tables.rollout(nodes, report["check_mode"])
+        has_begun = any(it["started"] or it["rehearsal"] for it in nodes.values())
+        if not stopped:
+            lines = [*table, "", *lines]
+        elif has_begun:
+            lines = [*lines, "", *table]
+        return {"failed": bool(stopped), "msg": lines, "_ansible_verbose_always": True}
+
+
+def _unanswered(run: ledger.Entry, nodes: dict[str, Any]) -> list[str]:
+    lost = ledger.read("lost")
+    if not run:
+        return [f"[api] {NO_API_HOST}. Nothing was changed."]
+    if not lost:
+        return []
+    if not run.get("holds_lock") and not any(it["started"] for it in nodes.values()):
+        return ["Refused, and nothing was changed.", f"[api] {lost}"]
+    unknown = ", ".join(ledger.read("in doubt") or [])
+    named = [f"{unknown} MAY HAVE NO SERVICES, and the next run begins there."] if unknown else []
+    return [
+        *named,
+        f"[api] {lost}",
+        "Next: run the same command again once the API server answers.",
+    ]

@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Private: notes a host's role variables, with what only the controller can know of them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ansible.errors import AnsibleActionFail, AnsibleError, AnsiblePromptNoninteractive
+from ansible.utils.display import Display
+
+from ..plugin_utils import inventory, ledger, report_file
+from ..plugin_utils.untrusted import Result, TextAction
+
+
+class ActionModule(TextAction):
+    _requires_connection = False
+
+    def act(self, task_vars: dict[str, Any]) -> Result:
+        self._require_lockstep(task_vars)
+        given, name = self._task.args, task_vars["inventory_hostname"]
+        variables = given["variables"]
+        problems = report_file.problems(given["report"])
+        if (peer := variables["unproxy_probe_from"]) and peer not in task_vars["hostvars"]:
+            problems.append(f"unproxy_probe_from: the inventory has no host {peer}")
+        settings = {key: given[key] for key in ("variables", "purge", "kubespray")}
+        for which in ("before_batch", "after_batch"):
+            files = given[which] if isinstance(given[which], list) else [given[which]]
+            settings[which] = []
+            for file in filter(None, files):
+                try:
+                    settings[which].append(self._task_file(str(file), task_vars))
+                except AnsibleError as error:
+                    problems.append(f"unproxy_{which}: {error.message}")
+        asks = str(variables["unproxy_pause"]).strip().lower() == "confirm"
+        settings |= {"has_terminal": asks and _has_terminal(), "problems": problems}
+        is_control_plane = name in inventory.control_plane(task_vars)
+        entry = {"name": name, "control_plane": is_control_plane, "settings": settings}
+        ledger.write_host(entry | {"report": given["report"]})
+        return {"changed": False}
+
+    def _require_lockstep(self, task_vars: dict[str, Any]) -> None:
+        strategy = str(self._task.get_play().strategy)
+        if strategy.endswith(("free", "host_pinned")) and len(task_vars["ansible_play_batch"]) > 1:
+            raise AnsibleActionFail(
+                f"the hosts of a batch must go in step, and this play's strategy is {strategy}. "
+                "Give it `strategy: linear` or `serial: 1`. Nothing was changed."
+            )
+
+    def _task_file(self, name: str, task_vars: dict[str, Any]) -> str:
+        """Ansible would look only in this collection's folders."""
+        folders = [os.getcwd(), task_vars["playbook_dir"], task_vars.get("inventory_dir")]
+        paths = [Path(folder, Path(name).expanduser()) for folder in folders if folder]
+        path = next((path for path in paths if path.is_file()), None)
+        if not path:
+            raise AnsibleError(f"there is no file {name}")
+        try:
+            tasks = self._loader.load_from_file(str(path), cache="none")
+        except AnsibleError:
+            # Its message would quote the file, which may hold a password.
+            raise AnsibleError(f"{path} is not valid YAML") from None
+        if not isinstance(tasks, list) or any(
+            not isinstance(task, dict) or "hosts" in task for task in tasks
+        ):
+            raise AnsibleError(f"{path} is not a list of tasks")
+        return str(path)
+
+
+def _has_terminal() -> bool:
+    try:
+        Display().prompt_until("", seconds=0)
+    except AnsiblePromptNoninteractive:
+        return False
+    return True

@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: Apache-2.0
+from __future__ import annotations
+
+from typing import Any
+
+from ansible.plugins.lookup import LookupBase
+
+from ..plugin_utils import inventory, ledger
+
+DOCUMENTATION = """
+name: rollout_state
+short_description: What the roles' tasks need to know of the running rollout
+description: [Private. Only the roles of this collection use it.]
+author: The unproxy.kube contributors
+options:
+  _terms:
+    description: What to tell, and for some of that a host's name.
+    required: true
+"""
+
+MOST_SHARERS = 20
+
+
+class LookupModule(LookupBase):
+    def run(self, terms: list[str], variables: Any = None, **_: Any) -> list[Any]:
+        run, lost = ledger.run(), bool(ledger.read("lost"))
+        goes_on = bool(run) and not (lost or run.get("ended") or run.get("stopped"))
+        is_to_report = not goes_on and not ledger.read("reported")
+        batches: list[list[str]] = ledger.read("batches") or []
+        match terms:
+            case ["api_hosts", given]:
+                hosts = [given] if given else inventory.control_plane(variables)
+                # The one that answered last spares the wait for one that is down.
+                return sorted(hosts, key=lambda host: host != ledger.read("api_host"))
+            case ["batches"]:
+                return batches
+            case ["peer", host]:
+                return [ledger.host(host).get("ticket", {}).get("peer") or ""]
+            case ["before_batch" | "after_batch" as which, host]:
+                entry = ledger.host(host)
+                is_due = entry["ticket"]["record"]["state"] in ("pending", "changing")
+                return list(entry["settings"][which]) if is_due else []
+            case ["pause"]:
+                return [run.get("pause") or {}]
+            case ["goes_on"]:
+                return [goes_on]
+            case ["prepares" | "verifies_twice" as flag]:
+                return [goes_on and run[flag]]
+            case ["lost"]:
+                return [lost]
+            case ["is_to_report"]:
+                return [is_to_report]
+            case ["hosts_to_tidy"]:
+                return _hosts_to_tidy(variables) if is_to_report else []
+        raise ValueError(terms)
+
+
+def _hosts_to_tidy(variables: Any) -> list[str]:
+    """Each host sees to itself, and the first few share those outside the play's batch."""
+    own, batch = variables["inventory_hostname"], list(variables["ansible_play_batch"])
+    hosts, sharers = [own] if ledger.has_binaries(own) else [], batch[:MOST_SHARERS]
+    if own in sharers:
+        others = sorted(set(ledger.hosts_with_binaries()) - set(batch))
+        hosts += others[sharers.index(own) :: len(sharers)]
+    return hosts

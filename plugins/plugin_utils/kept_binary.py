@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A rollout sends each binary to a host once, and keeps it there until the run ends."""
+
+from __future__ import annotations
+
+import hashlib
+import shlex
+from pathlib import Path
+from typing import Any
+
+from . import ledger
+from .action import BinaryAction
+
+# Only root can write in /run, and a reboot clears what a killed run left.
+FOLDER = "/run/unproxy-bin"
+KEEP = 'umask 077 && mkdir -p "${1%/*}" && cat "$2" >"$1"'
+# /run is often noexec, so the binary runs from the task's folder, whose owner must own it too.
+FETCH = (
+    'cat "$1" >"$2" && [ "$(sha256sum <"$2")" = "${1##*/}  -" ] '
+    '&& chown "$(stat -c %u "${2%/*}")" "$2" || { rm -f "$2"; false; }'
+)
+
+
+class KeptBinaryAction(BinaryAction):
+    _supports_async = False
+
+    def _architecture(self) -> str:
+        key = f"architecture {self._task.delegate_to}"
+        if not (architecture := ledger.read(key)):
+            ledger.write(key, architecture := super()._architecture())
+        return str(architecture)
+
+    def _transfer_file(self, local_path: str, remote_path: str) -> Any:
+        is_binary = Path(local_path).name.startswith(f"{self.MODULE}_")
+        if not is_binary or not (ledger.read("keeps binaries") or ledger.run().get("holds_lock")):
+            return super()._transfer_file(local_path, remote_path)
+        host, digest = self._task.delegate_to, hashlib.sha256(Path(local_path).read_bytes())
+        paths = [f"{FOLDER}/{digest.hexdigest()}", remote_path]
+        if not (ledger.has_binaries(host) and self._as_root(FETCH, paths)):
+            super()._transfer_file(local_path, remote_path)
+            ledger.note_binaries(host)
+            self._as_root(KEEP, paths)
+        return remote_path
+
+    def _as_root(self, script: str, arguments: list[str]) -> bool:
+        command = shlex.join(["sh", "-c", script, "sh", *arguments])
+        return not self._low_level_execute_command(command)["rc"]

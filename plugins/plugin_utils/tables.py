@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The tables that close a playbook run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+Result = Mapping[str, Any]
+
+
+def purges(nodes: Iterable[tuple[str, Result, Result]], check_mode: bool) -> list[str]:
+    """From each node's name and its two purge results, which are empty where they never ran."""
+    rows = [["NODE", "RESULT", "TO REMOVE" if check_mode else "REMOVED", "KEPT"]]
+    notes = _Notes()
+    for name, *results in sorted(nodes, key=itemgetter(0)):
+        removed: Counter[str] = Counter()
+        for result in results:
+            removed.update(result.get("removed") or {})
+        kept = notes.add(name, results)
+        outcome = _trouble(results) or _purge_outcome(results, check_mode)
+        rows.append([name, outcome, _counts(removed), str(kept or "-")])
+    return _aligned(rows) + notes.lines()
+
+
+def audit(nodes: Mapping[str, Result], cluster_hazards: Result | None) -> list[str]:
+    """From each node's name and its result of kube_proxy_info."""
+    rows = [["NODE", "MODE", "BACKEND", "RUNNING", "FOUND", "WOULD KEEP"]]
+    notes = _Notes()
+    notes.note("The cluster", _hazards(cluster_hazards or {}))
+    for name, info in sorted(nodes.items()):
+        kept = notes.add(name, [info])
+        notes.note(name, _hazards(info.get("hazards", {})))
+        if trouble := _trouble([info]):
+            rows.append([name, "?", "?", "?", trouble, "?"])
+            continue
+        starters = sorted({process["started_by"] for process in info["processes"]})
+        rows.append(
+            [
+                name,
+                ", ".join(info["modes"]) or "-",
+                ", ".join(info["backends"]) or "-",
+                f"yes ({', '.join(starters)})" if info["running"] else "no",
+                "clean" if info["clean"] else _counts(info["found"]),
+                str(kept or "-"),
+            ]
+        )
+    return _aligned(rows) + notes.lines()
+
+
+def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
+    """From each host's part of the report."""
+    rows = [["NODE", "RESULT", "VERIFIED FROM", "TO REMOVE" if check_mode else "REMOVED", "KEPT"]]
+    notes = _Notes()
+    for name, node in sorted(nodes.items()):
+        state = node["state"].replace("_", " ")
+        if state == "pending":
+            state = "would change" if check_mode else "not begun"
+        origins = _counts(Counter(probe["from"] for probe in node["verified"]))
+        kept = notes.add(name, [node])
+        notes.note(name, (f"not verified: {line}" for line in node["not_verified"]))
+        if reason := (node["rehearsal"] or {}).get("reason"):
+            notes.note(name, [f"not rehearsed: {reason}"])
+        if node["connections"]:
+            notes.note(name, [f"open connections: {_counts(node['connections'])}"])
+        if node["state"] == "done" and not node["verified"]:
+            origins = "not verified"
+        rows.append([name, state, origins, _counts(node["removed"]), str(kept or "-")])
+    return _aligned(rows) + notes.lines()
+
+
+def rehearsal(nodes: Mapping[str, Result]) -> list[str]:
+    rows = [["NODE", "REHEARSAL", "WHY"]]
+    for name, node in sorted(nodes.items()):
+        found = node["rehearsal"] or {"result": "not rehearsed", "reason": node["state"]}
+        failed = len(found.get("failed", []))
+        why = f"{failed} probes would fail" if failed else found.get("reason", "-")
+        rows.append([name, found["result"], why.replace("_", " ")])
+    return _aligned(rows)
+
+
+def _hazards(by_change: Result) -> Iterator[str]:
+    for change, findings in by_change.items():
+        when = "before a removal" if change == "remove" else f"before a switch to {change}"
+        for it in findings["refusals"]:
+            yield f"{when}: [{it['check']}] {it['problem']}. {it['remedy']}."
+        yield from (f"{when}: {warning}" for warning in findings["warnings"])
+
+
+class _Notes:
+    """What does not fit in a cell. Nodes of a fleet are alike, so each note is given once."""
+
+    MOST_NAMES = 5
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, list[str]] = {}
+
+    def add(self, node: str, results: Sequence[Result]) -> int:
+        """Returns how many objects the node kept."""
+        kept = {item["object"]: item["reason"] for one in results for item in one.get("kept", [])}
+        notes = [f"kept {name}: {reason}" for name, reason in kept.items()]
+        notes += [f"failed: {one.get('msg')}" for one in results if one.get("failed")]
+        self.note(node, notes)
+        return len(kept)
+
+    def note(self, node: str, notes: Iterable[str]) -> None:
+        for note in notes:
+            self._nodes.setdefault(note, []).append(node)
+
+    def lines(self) -> list[str]:
+        by_nodes: dict[tuple[str, ...], list[str]] = {}
+        for note, nodes in self._nodes.items():
+            by_nodes.setdefault(tuple(nodes), []).append(note)
+        lines = []
+        for names, notes in by_nodes.items():
+            rest = len(names) - self.MOST_NAMES
+            heading = ", ".join(names[: self.MOST_NAMES]) + (
+                f" and {rest} more" if rest > 0 else ""
+            )
+            lines += ["", f"{heading}:", *(f"  {note}" for note in notes)]
+        return lines
+
+
+def _trouble(results: Sequence[Result]) -> str | None:
+    for word in ("unreachable", "failed"):
+        if any(result.get(word) for result in results):
+            return word
+    if not all(results) or any(result.get("skipped") for result in results):
+        return "not run"
+    return None
+
+
+def _purge_outcome(results: Sequence[Result], check_mode: bool) -> str:
+    if not any(result.get("changed") for result in results):
+        return "unchanged"
+    return "would purge" if check_mode else "purged"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in sorted(counts.items())) or "-"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

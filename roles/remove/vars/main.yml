@@ -1,2 +1,0 @@
----
-_unproxy_remove_skips: "{{ _unproxy_skipped | intersect(['replacement', 'owner', 'dependents', 'version']) }}"

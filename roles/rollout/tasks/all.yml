@@ -1,0 +1,13 @@
+---
+# For a play of the operator's, whose serial makes the batches.
+- name: Check
+  ansible.builtin.import_tasks: check.yml
+  vars:
+    _unproxy_goes_on: play
+
+- name: Change the batch
+  ansible.builtin.import_tasks: batch.yml
+
+- name: Finish
+  ansible.builtin.include_tasks: finish.yml
+  when: ansible_play_hosts | last in ansible_play_batch

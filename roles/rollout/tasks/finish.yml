@@ -1,0 +1,14 @@
+---
+- name: Finish
+  ansible.builtin.import_tasks: api.yml
+  vars:
+    _unproxy_stage: finish
+    _unproxy_title: Finish, if every Node is done
+    _unproxy_actors: "{{ ansible_play_batch | length }}"
+
+- name: Hand the nodes over to kubeadm's DaemonSet
+  ansible.builtin.include_tasks: hand_over.yml
+  when: lookup('unproxy.kube.rollout_state', 'goes_on')
+
+- name: Report
+  ansible.builtin.import_tasks: report.yml

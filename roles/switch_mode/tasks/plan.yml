@@ -1,0 +1,8 @@
+---
+- name: Check every host, and plan the playbook's batches
+  ansible.builtin.import_role:
+    name: unproxy.kube.rollout
+    tasks_from: check
+  vars:
+    _unproxy_job: switch
+    _unproxy_goes_on: batches

@@ -1,0 +1,330 @@
+//! A batch up to the exchange of its pods.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::server::Needs;
+use super::{Member, Session, refusal_lines};
+use crate::cluster::api::Unreachable;
+use crate::cluster::apply::Failures;
+use crate::cluster::checks::replacement;
+use crate::cluster::objects::Object;
+use crate::cluster::objects::lease::Denial;
+use crate::cluster::plans::{self, Names, Plan, Step, names};
+use crate::cluster::snapshot::Snapshot;
+use crate::rollout::check::Findings;
+use crate::rollout::progress::{Change, Progress};
+use crate::rollout::run::{Job, Order, State, Visit};
+use crate::rollout::{some_of, verdict};
+
+pub const BEFORE_BATCH: &str = "before_batch";
+pub const AFTER_BATCH: &str = "after_batch";
+
+impl Session<'_> {
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        if self
+            .in_state(State::Pending)
+            .any(|it| it.own_tasks_problem(BEFORE_BATCH).is_some())
+        {
+            return Ok(());
+        }
+        let replacements = self.members.iter().any(|it| it.settings.restart_agents);
+        let cluster = self.server.snapshot(Needs {
+            replacements,
+            hazards: false,
+        })?;
+        let steps = self.preparations(&cluster);
+        let failures = self.try_steps(&steps, self.nodes_in(State::Pending))?;
+        self.note(failures);
+        Ok(())
+    }
+
+    /// A half-done node may have no Services, and waits for nothing.
+    pub(super) fn preparations(&self, cluster: &Snapshot) -> Vec<Step> {
+        let changing = self.in_state(State::Pending).filter(|it| {
+            let ticket = &it.host.ticket;
+            let is_idle = ticket.change == Some(Change::Restore)
+                && !ticket.progress.is_away()
+                && cluster.daemon_set().is_some();
+            !ticket.progress.is_half_done()
+                && !is_idle
+                && !matches!(ticket.change, Some(Change::Clean | Change::HandOver))
+        });
+        let changing: Vec<_> = changing
+            .filter_map(|it| Some((&it.settings, it.node(cluster).filter(|it| it.is_ready())?)))
+            .collect();
+        let mut steps = Vec::new();
+        // A restore may take every node at once, and a drain needs Services that work.
+        let drained = changing
+            .iter()
+            .filter(|it| it.0.drain.is_some() && self.run.job != Job::Restore);
+        for (_, node) in drained
+            .clone()
+            .filter(|it| *it.1.at("/spec/unschedulable") != true)
+        {
+            steps.push(Step::Cordon {
+                node: node.name().into(),
+                cordoned: true,
+            });
+        }
+        if let Some(timeout) = drained.clone().filter_map(|it| it.0.drain).max() {
+            steps.push(Step::Evict {
+                nodes: drained.map(|it| it.1.name().to_owned()).collect(),
+                timeout,
+            });
+        }
+        let restarted = changing
+            .iter()
+            .filter(|it| it.0.restart_agents && self.run.job == Job::Remove);
+        let stale = replacement::stale_pods(cluster, &restarted.map(|it| it.1).collect::<Vec<_>>());
+        steps.extend((!stale.is_empty()).then_some(Step::Restart(stale)));
+        steps
+    }
+
+    pub(super) fn nodes_in(&self, state: State) -> Names {
+        self.in_state(state)
+            .map(|it| it.settings.node.clone())
+            .collect()
+    }
+
+    /// An error of no one node's is that of all `nodes`, unless another host should try.
+    pub(super) fn try_steps(&mut self, steps: &[Step], nodes: Names) -> Result<Failures> {
+        match self.apply(steps) {
+            Err(error) if !error.is::<Unreachable>() && !error.is::<Denial>() => Ok(nodes
+                .into_iter()
+                .map(|node| (node, format!("{error:#}")))
+                .collect()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn note(&mut self, mut failures: Failures) {
+        for member in &mut self.members {
+            if let Some(failure) = failures.remove(&member.settings.node) {
+                member.host.ticket.problem = Some(failure);
+            }
+        }
+    }
+
+    pub(super) fn begin(&mut self) -> Result<()> {
+        let replacements = self.run.job == Job::Remove && !self.skipped().contains(&"replacement");
+        let cluster = self.server.snapshot(Needs {
+            replacements,
+            hazards: false,
+        })?;
+        self.leave_out_the_absent(&cluster);
+        self.run.batch = self
+            .in_state(State::Pending)
+            .map(|it| it.host.name.clone())
+            .collect();
+        let mut plan = self.exchange(&cluster)?;
+        if replacements {
+            self.check_replacement(&cluster, false, &mut plan.findings);
+        }
+        plan.findings.skip(&self.skipped());
+        let mut problems = refusal_lines(
+            plan.findings
+                .refusals
+                .drain(..)
+                .map(|it| (String::new(), it)),
+        );
+        problems.extend(self.call.lost.iter().map(|it| format!("[api] {it}")));
+        let (own, any_moved) = self.obstacles(&cluster);
+        problems.extend(own);
+        let now = self.server.now();
+        let has_begun = self.call.repeated && !any_moved;
+        let is_urgent = |it: &Member| {
+            let now = it
+                .node(&cluster)
+                .map(|node| cluster.progress(self.rollout(), node));
+            it.host.ticket.progress.is_half_done()
+                || has_begun && now.is_some_and(Progress::is_half_done)
+        };
+        if !problems.is_empty() && (any_moved || !self.in_state(State::Pending).any(is_urgent)) {
+            let heading = format!(
+                "Stopped before {}. That batch and the later ones were not touched.",
+                some_of(&self.run.batch)
+            );
+            self.run.stopped = [vec![heading], problems].concat();
+            self.members
+                .iter_mut()
+                .filter(|it| it.is(State::Pending))
+                .for_each(|it| it.settle(State::Refused));
+            return Ok(());
+        }
+        // A half-done node cannot stay as it is: if it cannot go on, it is rolled back.
+        let failures = match problems.is_empty() {
+            true => self.try_steps(&plan.steps, self.nodes_in(State::Pending))?,
+            false => self
+                .nodes_in(State::Pending)
+                .into_iter()
+                .map(|it| (it, problems.join(" ")))
+                .collect(),
+        };
+        let goes_on = failures.is_empty();
+        self.note(failures);
+        let batch = || {
+            self.members.iter().filter(|it| {
+                it.is(State::Pending) && it.host.ticket.change != Some(Change::HandOver)
+            })
+        };
+        self.run.pause = batch().filter_map(|it| it.settings.pause).max();
+        self.run.verifies_twice =
+            self.run.pause.is_some() || batch().any(|it| it.settings.after_batch);
+        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
+            member.settle(State::Changing);
+            let probes = verdict::probes(&self.run, &member.host.ticket, &member.settings);
+            let before = member.seen(Visit::Before, Visit::PeerBefore);
+            let ticket = &member.host.ticket;
+            let was_left_away = matches!(ticket.change, Some(Change::Remove | Change::Switch))
+                && ticket.progress.is_away();
+            let order = Order {
+                mode: self.run.mode.filter(|_| ticket.runs_kube_proxy),
+                purge: match ticket.change {
+                    Some(Change::Restore | Change::HandOver) => false,
+                    _ => self.run.job == Job::Remove || ticket.runs_kube_proxy,
+                },
+                probes: verdict::expected(
+                    probes,
+                    before,
+                    !was_left_away && before.answered().next().is_some(),
+                ),
+            };
+            let ticket = &mut member.host.ticket;
+            ticket.order = order;
+            ticket.record.started.get_or_insert(now);
+            if ticket.change != Some(Change::HandOver) {
+                ticket.record.purges.clear();
+            }
+            if goes_on {
+                ticket.visits = vec![Visit::After, Visit::PeerAfter];
+            }
+        }
+        Ok(())
+    }
+
+    /// They keep what they have, and a later run sees to them.
+    fn leave_out_the_absent(&mut self, cluster: &Snapshot) {
+        let (rollout, restores) = (self.rollout(), self.run.job == Job::Restore);
+        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
+            let is_silent = member
+                .host
+                .seen
+                .get(&Visit::Before)
+                .is_none_or(|it| it.unreachable);
+            match member.node(cluster) {
+                None => member.settle(State::Deleted),
+                Some(node) if restores || cluster.progress(rollout, node).is_half_done() => {}
+                Some(node) if !node.is_ready() => member.settle(State::NotReady),
+                Some(_) if is_silent => member.settle(State::Unreachable),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// What speaks against the batch, and whether someone else has moved one of its nodes.
+    fn obstacles(&mut self, cluster: &Snapshot) -> (Vec<String>, bool) {
+        let (rollout, mut any_moved) = (self.rollout(), false);
+        let (mut lines, mut refusals) = (Vec::new(), Vec::new());
+        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
+            let (name, ticket) = (&member.host.name, &member.host.ticket);
+            let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
+            let is_our_doing = self.call.repeated && now.is_some_and(Progress::is_half_done);
+            let is_moved = now != Some(ticket.progress)
+                && !is_our_doing
+                && ticket.change != Some(Change::Restore);
+            any_moved |= is_moved;
+            let before = member.seen(Visit::Before, Visit::PeerBefore);
+            let error = before
+                .own
+                .and_then(|it| it.error.clone())
+                .filter(|_| ticket.change != Some(Change::Restore));
+            let mut findings = Findings::default();
+            if member.needs_baseline() && error.is_none() {
+                verdict::check_baseline(
+                    &verdict::probes(&self.run, ticket, &member.settings),
+                    before,
+                    &mut findings,
+                );
+            }
+            let rehearsal = before.own.and_then(|it| it.rehearsal.clone());
+            verdict::check_rehearsal(rehearsal.as_ref(), &mut findings);
+            findings.skip(&member.settings.skipped);
+            let problems = [
+                is_moved.then(|| MOVED.into()),
+                member.own_tasks_problem(BEFORE_BATCH),
+                ticket.problem.clone(),
+                error,
+            ];
+            let problems: Vec<_> = problems.into_iter().flatten().collect();
+            lines.extend(problems.iter().map(|it| format!("{name}: {it}")));
+            refusals.extend(
+                findings
+                    .refusals
+                    .iter()
+                    .map(|it| (name.clone(), it.clone())),
+            );
+            let record = &mut member.host.ticket.record;
+            record.problems.extend(problems);
+            record.checks.extend(findings);
+            record.rehearsal = rehearsal.or(record.rehearsal.take());
+        }
+        ([lines, refusal_lines(refusals)].concat(), any_moved)
+    }
+
+    fn exchange(&self, cluster: &Snapshot) -> Result<Plan> {
+        let moving = self
+            .in_state(State::Pending)
+            .filter(|it| it.host.ticket.change != Some(Change::Clean));
+        let Some(first) = moving.clone().next() else {
+            return Ok(Plan::default());
+        };
+        let nodes: Vec<&Value> = moving.filter_map(|it| it.node(cluster)).collect();
+        let (request, settings) = (self.request(&nodes, false), &first.settings);
+        match first.host.ticket.change {
+            Some(Change::Remove) => plans::remove::plan(cluster, &request, settings.backup),
+            Some(Change::Restore) => {
+                plans::restore::plan(cluster, &request, settings.image.as_deref(), names(&nodes))
+            }
+            change => self.move_pods(cluster, &nodes, change == Some(Change::Switch)),
+        }
+    }
+
+    /// In a switch: to the temporary DaemonSet, or to kubeadm's.
+    pub(super) fn move_pods(
+        &self,
+        cluster: &Snapshot,
+        nodes: &[&Value],
+        to_interim: bool,
+    ) -> Result<Plan> {
+        let mut plan = Plan::verifying(names(nodes));
+        let (mode, gapless) = (
+            self.run.mode.expect("a switch has a mode"),
+            Some(self.run.gapless),
+        );
+        match plans::switch::Switch::to(mode, cluster, &mut plan.findings)? {
+            Some(switch) if to_interim => switch.to_interim(&mut plan, nodes, gapless, true)?,
+            Some(switch) => switch.to_own(&mut plan, nodes, gapless, true),
+            None => {}
+        }
+        Ok(plan)
+    }
+}
+
+pub const MOVED: &str = "another run has moved this node on or back since this one looked";
+
+impl Member {
+    /// Only a word that they ended well counts: Ansible drops a host that it cannot reach.
+    pub(super) fn own_tasks_problem(&self, which: &str) -> Option<String> {
+        let is_due = match which {
+            BEFORE_BATCH => self.settings.before_batch,
+            _ => self.settings.after_batch || self.settings.pause.is_some(),
+        };
+        match self.host.notes.get(which).map(String::as_str) {
+            _ if self.host.ticket.change == Some(Change::HandOver) => None,
+            Some("") => None,
+            Some(error) => Some(error.into()),
+            None => is_due.then(|| format!("unproxy_{which} did not finish")),
+        }
+    }
+}

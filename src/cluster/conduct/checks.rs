@@ -1,0 +1,384 @@
+//! All the checks together, and the batches that follow if they pass.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::server::Needs;
+use super::{Member, Session, interrupted};
+use crate::cluster::checks::{hazards, replacement};
+use crate::cluster::objects::{NODE, Object, kubeadm};
+use crate::cluster::plans::switch::Phase;
+use crate::cluster::plans::{self, Names, Plan, Request};
+use crate::cluster::snapshot::Snapshot;
+use crate::ownership::Mode;
+use crate::rollout::check::{Check, Findings, Refusal};
+use crate::rollout::probe::Rehearsal;
+use crate::rollout::progress::Change;
+use crate::rollout::run::{Job, State, Visit};
+use crate::rollout::{batches, some_of, verdict};
+
+impl Session<'_> {
+    pub(super) fn plan(&mut self) -> Result<()> {
+        let job = self.run.job;
+        let needs = Needs {
+            replacements: job == Job::Remove,
+            hazards: matches!(job, Job::Remove | Job::Switch),
+        };
+        let cluster = self.server.snapshot(needs)?;
+        self.issue_tickets(&cluster)?;
+        self.judge_nodes(&cluster);
+        if job == Job::Rehearse {
+            return self.sum_up_rehearsal(&cluster);
+        }
+        let mut whole = self.whole_plan(&cluster)?;
+        self.check_cluster(&cluster, &mut whole)?;
+        let mut refusals: Vec<_> = whole
+            .findings
+            .refusals
+            .drain(..)
+            .map(|it| (String::new(), it))
+            .collect();
+        whole
+            .findings
+            .warnings
+            .drain(..)
+            .for_each(|it| self.run.findings.warn(it));
+        for Member { host, settings } in &mut self.members {
+            host.ticket.record.checks.skip(&settings.skipped);
+            let own = host.ticket.record.checks.refusals.iter();
+            refusals.extend(own.map(|it| (host.name.clone(), it.clone())));
+        }
+        if !refusals.is_empty() || !self.out_of_reach(&cluster)?.is_empty() {
+            return self.refuse(&cluster, refusals);
+        }
+        self.reply.batches = self.batches();
+        self.choose_peers();
+        let count = self.reply.batches.len();
+        let line = |(index, hosts): (usize, &Vec<String>)| {
+            format!("Batch {} of {count}: {}", index + 1, hosts.join(", "))
+        };
+        self.reply.progress = self.reply.batches.iter().enumerate().map(line).collect();
+        if self.check_mode {
+            return self.predict(&cluster, &whole);
+        }
+        for Member { host, settings } in self.members.iter_mut().filter(|it| it.is(State::Pending))
+        {
+            host.ticket.visits = vec![Visit::Before, Visit::PeerBefore];
+            self.run.prepares |=
+                settings.before_batch || settings.drain.is_some() || settings.restart_agents;
+        }
+        Ok(())
+    }
+
+    fn judge_nodes(&mut self, cluster: &Snapshot) {
+        for member in self.members.iter_mut().filter(|it| !it.is(State::NotReady)) {
+            let seen = member
+                .host
+                .seen
+                .get(&Visit::Check)
+                .cloned()
+                .unwrap_or_default();
+            if seen.unreachable || !member.host.seen.contains_key(&Visit::Check) {
+                member.settle(State::Unreachable);
+                continue;
+            }
+            let mut findings = seen.findings;
+            if member.node(cluster).is_none() {
+                findings.refuse(
+                    Check::Nodes,
+                    format!("the cluster has no Node named {}", member.settings.node),
+                    format!(
+                        "Set unproxy_node_name to the Node's name; there are {}",
+                        some_of(cluster.all(NODE).map(Object::name))
+                    ),
+                );
+            }
+            if let Some(error) = &seen.error {
+                findings.refuse(
+                    Check::Node,
+                    format!("cannot look at the node: {error}"),
+                    "Mend that first",
+                );
+            }
+            let ticket = &mut member.host.ticket;
+            let awaits_hand_over = self.run.job == Job::Switch
+                && self.run.mode == self.run.configured_mode
+                && ticket.progress.is_away();
+            if ticket.change.is_none() && seen.dirty && !awaits_hand_over {
+                ticket.change = Some(Change::Clean);
+            }
+            let has_looked = seen.error.is_none()
+                && findings
+                    .refusals
+                    .iter()
+                    .all(|it| it.check != Check::Settings);
+            if member.needs_baseline() && has_looked {
+                let probes = verdict::probes(&self.run, &member.host.ticket, &member.settings);
+                verdict::check_baseline(
+                    &probes,
+                    member.seen(Visit::Check, Visit::PeerCheck),
+                    &mut findings,
+                );
+            }
+            let ticket = &mut member.host.ticket;
+            ticket.record.checks = findings;
+            ticket.record.rehearsal = seen.rehearsal;
+            ticket.record.purges = seen.purges;
+            let state = if ticket.change.is_some() {
+                State::Pending
+            } else {
+                State::Unchanged
+            };
+            member.settle(state);
+        }
+    }
+
+    fn due<'a>(&self, cluster: &'a Snapshot, wanted: impl Fn(&Member) -> bool) -> Vec<&'a Value> {
+        self.in_state(State::Pending)
+            .filter(|it| wanted(it))
+            .filter_map(|it| it.node(cluster))
+            .collect()
+    }
+
+    /// All that the run would do in the cluster, as if in one batch.
+    fn whole_plan(&self, cluster: &Snapshot) -> Result<Plan> {
+        let nodes = self.due(cluster, |it| it.host.ticket.change != Some(Change::Clean));
+        let mut request = self.request(&nodes, true);
+        let settings = &self.members[0].settings;
+        match (self.run.job, self.run.mode) {
+            (Job::Switch, Some(mode)) => plans::switch::plan(cluster, &request, mode),
+            (Job::Restore, _) => {
+                request.nodes = request.nodes.filter(|_| !self.call.whole_fleet);
+                plans::restore::plan(cluster, &request, settings.image.as_deref(), Names::new())
+            }
+            _ => plans::remove::plan(cluster, &request, settings.backup),
+        }
+    }
+
+    /// `check_replacement` goes by each host's own settings, so the plans leave that check out.
+    pub(super) fn request<'a>(&self, nodes: &[&'a Value], finished: bool) -> Request<'a> {
+        Request {
+            nodes: Some(nodes.iter().map(|it| it.name()).collect()),
+            finished,
+            skip_checks: [self.skipped(), vec![Check::Replacement.name()]].concat(),
+            wait: true,
+        }
+    }
+
+    pub(super) fn check_replacement(
+        &self,
+        cluster: &Snapshot,
+        restarts_follow: bool,
+        findings: &mut Findings,
+    ) {
+        let nodes = |restarts| {
+            self.due(cluster, |it| {
+                it.settings.checks(Check::Replacement)
+                    && (restarts_follow && it.settings.restart_agents) == restarts
+            })
+        };
+        replacement::check(cluster, &nodes(false), findings);
+        replacement::check_with_restarts(cluster, &nodes(true), findings);
+    }
+
+    fn check_cluster(&mut self, cluster: &Snapshot, whole: &mut Plan) -> Result<()> {
+        let changes = |change| {
+            self.in_state(State::Pending)
+                .any(|it| it.host.ticket.change == Some(change))
+        };
+        let findings = &mut whole.findings;
+        if changes(Change::Remove) || changes(Change::Switch) {
+            hazards::check(cluster, self.run.mode, findings);
+        }
+        let mut carries_to_nftables = false;
+        if let Some(switch) = self.switch(cluster)? {
+            let mut gap = Findings::default();
+            switch.check_gap(&mut gap);
+            let nodes = self
+                .members
+                .iter()
+                .flat_map(|it| &it.host.ticket.record.checks.refusals);
+            let gapless = !switch.cannot_hide() && nodes.clone().all(|it| it.check != Check::Gap);
+            if changes(Change::Switch) {
+                findings.extend(gap);
+                carries_to_nftables = switch
+                    .carried()
+                    .iter()
+                    .any(|it| it.section == Mode::Nftables.name());
+            } else if changes(Change::SwitchBack) {
+                // Nothing may stand in the way of going back.
+                gap.refusals
+                    .into_iter()
+                    .for_each(|it| findings.warn(it.problem));
+            }
+            self.run.gapless = gapless;
+        }
+        if self.run.job == Job::Remove {
+            self.check_replacement(cluster, true, findings);
+        }
+        self.check_kubespray(cluster, carries_to_nftables, findings);
+        findings.skip(&self.skipped());
+        let ahead = self.preparations(cluster);
+        whole.steps.splice(..0, ahead);
+        self.server.check_permissions(whole)
+    }
+
+    fn check_kubespray(
+        &mut self,
+        cluster: &Snapshot,
+        carries_to_nftables: bool,
+        findings: &mut Findings,
+    ) {
+        let has_files = |it: &Member| {
+            it.host
+                .seen
+                .get(&Visit::Check)
+                .is_some_and(|it| it.kubespray)
+        };
+        let shows = cluster
+            .get(&kubeadm::settings())
+            .is_some_and(kubeadm::is_kubesprays)
+            || self.members.iter().any(has_files);
+        for Member { host, settings } in &mut self.members {
+            if !settings
+                .kubespray
+                .unwrap_or(shows || settings.inventory.shows_kubespray())
+            {
+                continue;
+            }
+            let mut found = Findings::default();
+            settings
+                .inventory
+                .check(self.run.job, self.run.mode, &mut found);
+            host.ticket
+                .record
+                .checks
+                .refusals
+                .append(&mut found.refusals);
+            findings.extend(found);
+            if carries_to_nftables {
+                findings.warn(
+                    "Kubespray's kubeadm template has no nftables section, so its next upgrade will drop \
+                     the settings that this switch carries there. Put them back after each upgrade",
+                );
+            }
+        }
+    }
+
+    /// The half-done nodes that this run cannot begin with. Going back is never held up by them.
+    fn out_of_reach(&self, cluster: &Snapshot) -> Result<Names> {
+        let goes_back = self.run.job == Job::Restore
+            || self
+                .switch(cluster)?
+                .is_some_and(|it| it.phase == Phase::Back);
+        let due = plans::names(&self.due(cluster, |_| true));
+        Ok(if goes_back {
+            Names::new()
+        } else {
+            &self.half_done(cluster) - &due
+        })
+    }
+
+    pub(super) fn batches(&self) -> Vec<Vec<String>> {
+        let restores = self.run.job == Job::Restore;
+        let members = self.in_state(State::Pending).map(|it| {
+            let given = it.settings.serial.as_slice();
+            // Whoever restores may be in an outage, and waits for no batch unless asked to.
+            let at_once = restores && given.is_empty();
+            batches::Member {
+                item: it.host.name.clone(),
+                half_done: it.host.ticket.progress.is_half_done() && !at_once,
+                alone: it.host.control_plane && !at_once,
+                sizes: match given {
+                    [] if at_once => &[batches::ALL],
+                    [] => &batches::DEFAULT,
+                    _ => given,
+                },
+            }
+        });
+        batches::plan(members.collect())
+    }
+
+    /// Best is a host of another batch, since the node's own batch may fail with it.
+    pub(super) fn choose_peers(&mut self) {
+        let is_up = |it: &&Member| !it.is(State::Unreachable) && !it.is(State::NotReady);
+        let up: Vec<_> = self
+            .members
+            .iter()
+            .filter(is_up)
+            .map(|it| it.host.name.clone())
+            .collect();
+        for batch in &self.reply.batches {
+            let batch: Names = batch.iter().cloned().collect();
+            let outside = up
+                .iter()
+                .chain(&self.run.peers)
+                .find(|it| !batch.contains(*it));
+            for Member { host, settings } in self
+                .members
+                .iter_mut()
+                .filter(|it| batch.contains(&it.host.name))
+            {
+                let inside = batch.iter().find(|it| **it != host.name);
+                host.ticket.peer = settings.probe_from.as_ref().or(outside).or(inside).cloned();
+            }
+        }
+    }
+
+    fn predict(&mut self, cluster: &Snapshot, whole: &Plan) -> Result<()> {
+        self.apply(&whole.steps)?;
+        let changes = whole.steps.iter().any(|it| it.permission().is_some());
+        self.sum_up(if changes { "would be" } else { "is" }, whole);
+        let half_done = self.half_done(cluster);
+        self.run
+            .summary
+            .extend((!half_done.is_empty()).then(|| interrupted(&half_done).problem));
+        self.run
+            .summary
+            .push("Nothing was changed. Next: the same command without --check.".into());
+        self.reply.batches.clear();
+        self.end(cluster)
+    }
+
+    fn sum_up_rehearsal(&mut self, cluster: &Snapshot) -> Result<()> {
+        let mut refusals: Vec<(String, Refusal)> = Vec::new();
+        for Member { host, .. } in &mut self.members {
+            let record = &mut host.ticket.record;
+            verdict::check_rehearsal(record.rehearsal.as_ref(), &mut record.checks);
+            refusals.extend(
+                record
+                    .checks
+                    .refusals
+                    .iter()
+                    .map(|it| (host.name.clone(), it.clone())),
+            );
+        }
+        let passed = self
+            .members
+            .iter()
+            .filter(|it| it.host.ticket.record.rehearsal == Some(Rehearsal::Passed));
+        let (passed, all) = (passed.count(), self.members.len());
+        self.run.summary = vec![format!(
+            "The replacement serves {passed} of {all} nodes by itself. Nothing was removed."
+        )];
+        if !refusals.is_empty() {
+            return self.refuse(cluster, refusals);
+        }
+        self.run
+            .summary
+            .push("Next: ansible-playbook unproxy.kube.remove --check".into());
+        self.end(cluster)
+    }
+}
+
+impl Member {
+    /// A node that is half done, or on its way back, may be broken: that is why it goes.
+    pub(super) fn needs_baseline(&self) -> bool {
+        let ticket = &self.host.ticket;
+        let goes_on = matches!(
+            ticket.change,
+            Some(Change::Remove | Change::Switch | Change::HandOver | Change::Clean)
+        );
+        goes_on && !ticket.progress.is_half_done()
+    }
+}

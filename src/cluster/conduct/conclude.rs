@@ -1,0 +1,376 @@
+//! A batch's verdict, its rollback, and the end of a run that stops there.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::batch::{AFTER_BATCH, MOVED};
+use super::server::Needs;
+use super::{Member, Session, Stage};
+use crate::cluster::objects::rollout::{CORDONED, REMOVAL};
+use crate::cluster::objects::{NODE, Object};
+use crate::cluster::plans::{self, Plan, Step};
+use crate::cluster::snapshot::Snapshot;
+use crate::ownership::Mode;
+use crate::rollout::check::Check;
+use crate::rollout::progress::{Change, Event, Progress};
+use crate::rollout::run::{Job, Order, Run, State, Visit};
+use crate::rollout::{some_of, verdict};
+
+impl Session<'_> {
+    pub(super) fn conclude(&mut self) -> Result<()> {
+        let cluster = self.server.snapshot(Needs::default())?;
+        if let Some(error) = self.call.lost.clone() {
+            self.adopt_lost_batch(&error);
+        }
+        let is_last = self.call.stage == Stage::Conclude;
+        let moved = self.drop_what_is_not_ours(&cluster);
+        self.judge(State::Changing, is_last);
+        let failed = self
+            .in_state(State::Changing)
+            .any(|it| !it.host.ticket.record.problems.is_empty());
+        if failed {
+            self.stop_at_batch(moved);
+            return self.roll_back(&cluster);
+        }
+        if !is_last && moved.is_empty() {
+            let batch = self.members.iter_mut().filter(|it| it.is(State::Changing));
+            batch.for_each(|it| it.host.ticket.order.purge = false);
+            return Ok(());
+        }
+        let (done, line) = (self.nodes_in(State::Changing), self.describe_batch());
+        let to_go = (&self.pending(&cluster)? - &done).len();
+        let handed_over = self
+            .in_state(State::Changing)
+            .all(|it| it.host.ticket.change == Some(Change::HandOver));
+        if !self.record_as_verified(&cluster, State::Changing, State::Done)? || !moved.is_empty() {
+            self.stop_at_batch(moved);
+            return Ok(());
+        }
+        let count = match handed_over {
+            true => &mut self.run.hosts_handed_over,
+            false => &mut self.run.hosts_done,
+        };
+        *count += done.len();
+        let count = *count;
+        self.run.batch.clear();
+        let seconds = self.server.now() - self.run.started;
+        self.reply.progress.extend(line.map(|line| {
+            format!(
+                "{line}. Nodes done: {count}, to go: {to_go}. Time so far: {}:{:02}",
+                seconds / 60,
+                seconds % 60
+            )
+        }));
+        Ok(())
+    }
+
+    /// No host answered the call that begins a batch, which may have got anywhere.
+    fn adopt_lost_batch(&mut self, error: &str) {
+        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
+            member.settle(State::Changing);
+            member.host.ticket.problem = Some(format!("[api] {error}"));
+            self.run.batch.push(member.host.name.clone());
+        }
+    }
+
+    /// Returns a line for each node that someone else has moved.
+    fn drop_what_is_not_ours(&mut self, cluster: &Snapshot) -> Vec<String> {
+        let (rollout, mut moved) = (self.rollout(), Vec::new());
+        let is_cut_short = self
+            .in_state(State::Changing)
+            .any(|it| it.host.ticket.problem.is_some());
+        for member in self.members.iter_mut().filter(|it| it.is(State::Changing)) {
+            let Some(node) = member.node(cluster) else {
+                self.run.findings.warn(format!(
+                    "Node {} was deleted during its batch",
+                    member.settings.node
+                ));
+                member.settle(State::Deleted);
+                continue;
+            };
+            let ticket = &mut member.host.ticket;
+            let now = cluster.progress(rollout, node);
+            let reached = ticket.change.map_or(now, |it| it.leads_to(ticket.progress));
+            let is_new = ticket.change == Some(Change::Restore) && now == Progress::Unverified;
+            if now == reached
+                || is_new
+                || is_cut_short
+                || self.call.repeated && now == reached.after(Event::Verify)
+            {
+                continue;
+            }
+            if self.call.repeated {
+                ticket.problem = Some("its rollback was cut short".into());
+                continue;
+            }
+            ticket.record.problems.push(MOVED.into());
+            moved.push(format!("{}: {MOVED}", member.host.name));
+            member.settle(State::Refused);
+        }
+        moved
+    }
+
+    /// Leaves each verdict in the host's record.
+    fn judge(&mut self, state: State, with_own_tasks: bool) {
+        for member in self.members.iter_mut().filter(|it| it.is(state)) {
+            let (ticket, node) = (&member.host.ticket, &member.settings.node);
+            let after = member.seen(Visit::After, Visit::PeerAfter);
+            // In doubt a Service still has its endpoints, and its silence counts.
+            let is_gone = |target: &_| {
+                self.server
+                    .has_endpoints(target, node)
+                    .is_ok_and(|has| !has)
+            };
+            let needs_an_answer = member.settings.checks(Check::Probe)
+                && (state == State::Changing && ticket.change != Some(Change::Restore)
+                    || !ticket.order.probes.is_empty());
+            let mut verdict = match (&ticket.problem, ticket.visits.is_empty()) {
+                (Some(problem), _) => verdict::Verdict {
+                    problems: vec![problem.clone()],
+                    ..Default::default()
+                },
+                // Another node of the batch failed first.
+                (None, true) => continue,
+                (None, false) => {
+                    verdict::judge(&ticket.order.probes, after, needs_an_answer, is_gone)
+                }
+            };
+            if with_own_tasks && verdict.problems.is_empty() {
+                verdict
+                    .problems
+                    .extend(member.own_tasks_problem(AFTER_BATCH));
+            }
+            let sample = self.run.samples.get(ticket.sample);
+            let earlier = member
+                .host
+                .seen
+                .get(&Visit::Before)
+                .map(|it| &it.probed.not_verified);
+            verdict.not_verified.extend(
+                sample
+                    .map(|it| &it.not_verified)
+                    .into_iter()
+                    .chain(earlier)
+                    .flatten()
+                    .cloned(),
+            );
+            verdict.not_verified.sort();
+            verdict.not_verified.dedup();
+            let purges = after.own.map(|it| it.purges.clone()).unwrap_or_default();
+            let record = &mut member.host.ticket.record;
+            record.purges.extend(purges);
+            (record.verified, record.not_verified) = (verdict.verified, verdict.not_verified);
+            if state == State::RollingBack && !verdict.problems.is_empty() {
+                member.host.ticket.problem = Some(verdict.problems.join("; "));
+            } else {
+                record.problems.extend(verdict.problems);
+            }
+        }
+    }
+
+    /// False if a Node could not be marked.
+    fn record_as_verified(
+        &mut self,
+        cluster: &Snapshot,
+        state: State,
+        next: State,
+    ) -> Result<bool> {
+        let sound = self
+            .in_state(state)
+            .filter(|it| it.host.ticket.problem.is_none());
+        let nodes: Vec<_> = sound.filter_map(|it| it.node(cluster)).collect();
+        let mut plan = Plan::default();
+        plan.advance(cluster, self.rollout(), &nodes, Event::Verify);
+        let cordoned = nodes.iter().filter(|it| it.label(CORDONED).is_some());
+        plan.steps.extend(cordoned.map(|it| Step::Cordon {
+            node: it.name().into(),
+            cordoned: false,
+        }));
+        let failures = self.try_steps(&plan.steps, plans::names(&nodes))?;
+        let (now, all_marked) = (self.server.now(), failures.is_empty());
+        self.note(failures);
+        for member in self.members.iter_mut().filter(|it| it.is(state)) {
+            let ticket = &mut member.host.ticket;
+            ticket.record.ended = Some(now);
+            let problem = ticket.problem.take();
+            let state = if problem.is_some() {
+                State::Failed
+            } else {
+                next
+            };
+            ticket.record.problems.extend(problem);
+            member.settle(state);
+        }
+        Ok(all_marked)
+    }
+
+    fn describe_batch(&self) -> Option<String> {
+        let batch = || self.in_state(State::Changing);
+        let mode = self.run.mode.map_or("", |it| it.name());
+        let done = match (self.run.job, batch().next()?.host.ticket.change?) {
+            (Job::Remove, _) => "kube-proxy is off, purged".into(),
+            (Job::Restore, _) => "kube-proxy is back".into(),
+            (_, Change::HandOver) => format!("in {mode} mode on kubeadm's DaemonSet"),
+            _ => format!("now in {mode} mode, purged"),
+        };
+        let verified = match batch().all(|it| !it.host.ticket.record.verified.is_empty()) {
+            true => "and Services answer",
+            false => "but NOT VERIFIED",
+        };
+        Some(format!(
+            "{}: {done}, {verified}",
+            some_of(batch().map(|it| &it.host.name))
+        ))
+    }
+
+    fn stop_at_batch(&mut self, moved: Vec<String>) {
+        let heading = format!(
+            "Stopped at {}. No later node was touched.",
+            some_of(&self.run.batch)
+        );
+        let batch = self
+            .members
+            .iter()
+            .filter(|it| it.is(State::Changing) || it.is(State::Failed));
+        let problems = batch.flat_map(|it| {
+            it.host
+                .ticket
+                .record
+                .problems
+                .iter()
+                .map(|problem| format!("{}: {problem}", it.host.name))
+        });
+        self.run.stopped = [heading].into_iter().chain(moved).chain(problems).collect();
+    }
+
+    /// Each node by itself: what fails on one does not keep the others from going back.
+    fn roll_back(&mut self, cluster: &Snapshot) -> Result<()> {
+        let (rollout, mut way_back, mut staying) = (self.rollout(), None, Vec::new());
+        for member in self.members.iter_mut().filter(|it| it.is(State::Changing)) {
+            let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
+            let ticket = &member.host.ticket;
+            let back = ticket
+                .change
+                .and_then(|it| it.rollback(ticket.progress))
+                .filter(|_| cluster.daemon_set().is_some());
+            let is_untouched =
+                now == Some(ticket.progress) && !ticket.progress.is_half_done() && back.is_some();
+            way_back = way_back.or(back);
+            match back {
+                _ if is_untouched => member.settle(State::Refused),
+                Some(_) => member.settle(State::RollingBack),
+                None => {
+                    staying.push(member.host.name.clone());
+                    let is_sound = member.host.ticket.record.problems.is_empty()
+                        && !member.host.ticket.visits.is_empty();
+                    member.settle(if is_sound { State::Done } else { State::Failed });
+                }
+            }
+        }
+        if !staying.is_empty() {
+            self.run.stopped.push(format!(
+                "There is nothing better to roll {} back to.",
+                some_of(staying)
+            ));
+        }
+        let verified = self
+            .in_state(State::Done)
+            .filter(|it| self.run.batch.contains(&it.host.name));
+        let verified: Vec<_> = verified.filter_map(|it| it.node(cluster)).collect();
+        let nodes: Vec<&Value> = self
+            .in_state(State::RollingBack)
+            .filter_map(|it| it.node(cluster))
+            .collect();
+        let mut plan = match way_back {
+            None => Plan::default(),
+            Some(Change::Restore) => plans::restore::roll_back(cluster, &nodes),
+            Some(change) => self.move_pods(cluster, &nodes, change == Change::Switch)?,
+        };
+        plan.advance(cluster, rollout, &verified, Event::Verify);
+        let mode = match (way_back, self.switch(cluster)?) {
+            (Some(Change::Switch), Some(switch)) => Some(switch.interim_mode),
+            (_, Some(switch)) => Some(switch.own_mode),
+            _ => self.run.configured_mode,
+        };
+        let mut failures = self.try_steps(&plan.steps, plans::names(&nodes))?;
+        for member in self
+            .members
+            .iter_mut()
+            .filter(|it| it.is(State::RollingBack))
+        {
+            let order = member.order_after_rollback(&self.run, mode);
+            let ticket = &mut member.host.ticket;
+            ticket.order = order;
+            ticket.problem = failures.remove(&ticket.node).or(plan
+                .findings
+                .refusals
+                .first()
+                .map(ToString::to_string));
+            if ticket.problem.is_none() {
+                ticket.visits = vec![Visit::After, Visit::PeerAfter];
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn stop(&mut self) -> Result<()> {
+        let mut cluster = self.server.snapshot(Needs::default())?;
+        if self.in_state(State::RollingBack).next().is_some() {
+            self.judge(State::RollingBack, false);
+            let mut lines = Vec::new();
+            for Member { host, .. } in self.in_state(State::RollingBack) {
+                lines.extend(
+                    host.ticket
+                        .problem
+                        .iter()
+                        .map(|it| format!("THE ROLLBACK FAILED on {}: {it}", host.name)),
+                );
+            }
+            self.run.stopped.splice(..0, lines);
+            self.record_as_verified(&cluster, State::RollingBack, State::RolledBack)?;
+            let back = some_of(self.in_state(State::RolledBack).map(|it| &it.host.name));
+            if !back.is_empty() {
+                self.run.stopped.push(format!(
+                    "Rolled back: {back}. The probed Services answer there again."
+                ));
+            }
+            cluster = self.server.snapshot(Needs::default())?;
+        }
+        let mut plan = Plan::default();
+        plan.steps = self.uncordon(&cluster);
+        let is_untouched = |node| cluster.progress(self.rollout(), node) == Progress::Untouched;
+        if cluster.all(NODE).all(is_untouched) {
+            match self.switch(&cluster)? {
+                Some(switch) if switch.has_leftovers() => switch.tidy(&mut plan),
+                None if cluster.daemon_set().is_some_and(|it| REMOVAL.fences(it)) => {
+                    plan.unfence(REMOVAL)
+                }
+                _ => {}
+            }
+        }
+        let failures = self.try_steps(&plan.steps, [String::new()].into())?;
+        self.run.stopped.extend(failures.into_values());
+        self.run
+            .stopped
+            .push("Next: mend the cause, and run the same command again.".into());
+        self.end(&cluster)
+    }
+}
+
+impl Member {
+    fn order_after_rollback(&self, run: &Run, mode: Option<Mode>) -> Order {
+        let (ticket, before) = (
+            &self.host.ticket,
+            self.seen(Visit::Before, Visit::PeerBefore),
+        );
+        let probes = verdict::probes(run, ticket, &self.settings);
+        Order {
+            mode: mode.filter(|_| ticket.runs_kube_proxy),
+            purge: run.job == Job::Switch
+                && ticket.change != Some(Change::HandOver)
+                && ticket.runs_kube_proxy,
+            // Not all that a half-done node should serve: a dead Service would fail every rollback.
+            probes: verdict::expected(probes, before, true),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! What follows the last batch.
+
+use anyhow::Result;
+
+use super::Session;
+use super::server::Needs;
+use crate::cluster::objects::Object;
+use crate::cluster::plans::switch::Phase;
+use crate::cluster::plans::{self, Plan};
+use crate::cluster::snapshot::Snapshot;
+use crate::rollout::progress::{Change, Progress};
+use crate::rollout::run::{Job, State, Visit};
+use crate::rollout::{batches, some_of};
+
+impl Session<'_> {
+    pub(super) fn finish(&mut self) -> Result<()> {
+        let mut cluster = self.server.snapshot(Needs::default())?;
+        let mut plan = self.last_steps(&cluster)?;
+        plan.findings.skip(&self.skipped());
+        if !plan.findings.refusals.is_empty() {
+            let refusals = plan
+                .findings
+                .refusals
+                .into_iter()
+                .map(|it| (String::new(), it));
+            return self.refuse(&cluster, refusals.collect());
+        }
+        plan.steps.splice(..0, self.uncordon(&cluster));
+        let changes = plan.steps.iter().any(|it| it.permission().is_some());
+        let failures = self.try_steps(&plan.steps, [String::new()].into())?;
+        if changes {
+            cluster = self.server.snapshot(Needs::default())?;
+        }
+        if !failures.is_empty() {
+            self.run.stopped = failures.into_values().collect();
+            self.run
+                .stopped
+                .push("Next: mend the cause, and run the same command again.".into());
+            return self.end(&cluster);
+        }
+        if let Some(switch) = self.switch(&cluster)? {
+            if switch.phase == Phase::HandOver && self.plan_hand_over(&cluster)? {
+                return Ok(());
+            }
+            let mode = self.run.mode.map_or("", |it| it.name());
+            plan.pending = switch.pending();
+            plan.outcome = match (some_of(&plan.pending), switch.phase) {
+                (pending, _) if pending.is_empty() => format!("in {mode} mode"),
+                (pending, Phase::HandOver) => {
+                    format!("in {mode} mode, but not yet on kubeadm's DaemonSet on {pending}")
+                }
+                (pending, _) => format!("not yet in {mode} mode on {pending}"),
+            };
+        }
+        self.sum_up(if changes { "is now" } else { "is" }, &plan);
+        self.end(&cluster)
+    }
+
+    fn last_steps(&self, cluster: &Snapshot) -> Result<Plan> {
+        let (mut request, settings) = (self.request(&[], true), &self.members[0].settings);
+        let mut plan = Plan::default();
+        match (self.run.job, self.switch(cluster)?) {
+            (Job::Remove, _) => plan = plans::remove::plan(cluster, &request, settings.backup)?,
+            // Nodes that are down or not in the inventory get kube-proxy back too.
+            (Job::Restore, _) if self.call.whole_fleet => {
+                (request.nodes, request.wait) = (None, false);
+                plan = plans::restore::plan(
+                    cluster,
+                    &request,
+                    settings.image.as_deref(),
+                    self.half_done(cluster),
+                )?;
+            }
+            (Job::Restore, _) => {
+                plan.pending = self.pending(cluster)?;
+                plan.outcome = match plan.pending.is_empty() {
+                    true => "in the cluster, with no node kept from it".into(),
+                    false => format!("still off {}", some_of(&plan.pending)),
+                };
+            }
+            (_, Some(switch)) if switch.pending().is_empty() => match switch.phase {
+                Phase::Forward => switch.adopt_mode(&mut plan),
+                _ if switch.has_leftovers() => switch.tidy(&mut plan),
+                _ => {}
+            },
+            _ => {}
+        }
+        Ok(plan)
+    }
+
+    /// False if no host can be handed to kubeadm's DaemonSet now.
+    fn plan_hand_over(&mut self, cluster: &Snapshot) -> Result<bool> {
+        if self.call.actors == 0 || !self.half_done(cluster).is_empty() {
+            return Ok(false);
+        }
+        self.issue_tickets(cluster)?;
+        self.sample()?;
+        for member in &mut self.members {
+            let is_up = !member.is(State::Unreachable)
+                && member.node(cluster).is_some_and(Object::is_ready);
+            if is_up && member.host.ticket.progress == Progress::Finished {
+                member.settle(State::Pending);
+                member.host.ticket.change = Some(Change::HandOver);
+                member.host.ticket.visits = vec![Visit::Before, Visit::PeerBefore];
+            } else if member.is(State::Pending) {
+                member.settle(State::Unchanged);
+            }
+        }
+        let at_most = [batches::Size::Hosts(self.call.actors)];
+        self.reply.batches = self
+            .batches()
+            .into_iter()
+            .flat_map(|it| batches::cut(it, &at_most))
+            .collect();
+        self.choose_peers();
+        Ok(!self.reply.batches.is_empty() || self.pending(cluster)?.is_empty())
+    }
+
+    pub(super) fn sum_up(&mut self, verb: &str, plan: &Plan) {
+        let hosts = |state| some_of(self.in_state(state).map(|it| &it.host.name));
+        let unverified = self
+            .in_state(State::Done)
+            .filter(|it| it.host.ticket.record.verified.is_empty());
+        let lists = [
+            (
+                "NOT VERIFIED, since no probe ran",
+                some_of(unverified.map(|it| &it.host.name)),
+            ),
+            ("Not reached, so not verified", hosts(State::Unreachable)),
+            ("Not Ready", hosts(State::NotReady)),
+        ];
+        let mut lines = vec![format!("kube-proxy {verb} {}.", plan.outcome)];
+        lines.extend(
+            plan.kept
+                .iter()
+                .map(|it| format!("Kept {}: {}", it.object, it.reason)),
+        );
+        lines.extend(
+            lists
+                .iter()
+                .filter(|it| !it.1.is_empty())
+                .map(|(what, hosts)| format!("{what}: {hosts}.")),
+        );
+        if !plan.pending.is_empty() && !self.check_mode {
+            let command = match (self.run.job, self.run.mode) {
+                (Job::Switch, Some(mode)) => format!("switch_mode -e unproxy_mode={mode}"),
+                (Job::Restore, _) => "restore".into(),
+                _ => "remove".into(),
+            };
+            lines.push(format!("Those nodes are down, or not in this run. Next, once they are up: ansible-playbook unproxy.kube.{command}"));
+        }
+        self.run.summary = lines;
+    }
+}

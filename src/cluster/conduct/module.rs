@@ -1,0 +1,88 @@
+//! `rollout_cluster`, the roles' private module on a control-plane host.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::server::{Live, Needs, Server};
+use super::{Call, conduct};
+use crate::ansible::{Args, Kind, Module, Opt, Report};
+use crate::cluster::api::Api;
+use crate::cluster::checks::{Findings, hazards};
+use crate::cluster::modules::{CONTEXT, KUBECONFIG};
+use crate::ownership::Mode;
+
+/// Short, since another host is tried next.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub const ROLLOUT: Module = Module {
+    name: "rollout_cluster",
+    about: "One step of the roles remove, switch_mode, restore or audit. Only they call it.",
+    options: &[
+        KUBECONFIG,
+        CONTEXT,
+        Opt::new(
+            "call",
+            Kind::Data,
+            "",
+            "The step, and what the run knows. Without it: the hazards of each change.",
+        ),
+    ],
+    returns: &["reply", "hazards"],
+};
+
+pub fn rollout(args: &Args, report: &mut Report) -> Result<()> {
+    let call: Option<Call> = args.data("call")?;
+    let patience = if call.is_some() {
+        PATIENCE
+    } else {
+        Duration::ZERO
+    };
+    let api = Api::connect(args.path("kubeconfig"), args.text("context"), patience)?;
+    let mut server = Live {
+        api: &api,
+        report,
+        check_mode: args.check_mode,
+        claim: None,
+    };
+    match call {
+        Some(call) => {
+            let reply = conduct(&mut server, call, args.check_mode)?;
+            report.set("reply", reply);
+        }
+        None => {
+            let hazards = all_hazards(&mut server)?;
+            report.set("hazards", hazards);
+        }
+    }
+    Ok(())
+}
+
+/// As `kube_proxy_info` has them for a node: by `remove`, or by the new mode.
+fn all_hazards(server: &mut dyn Server) -> Result<BTreeMap<&'static str, Findings>> {
+    let cluster = server.snapshot(Needs {
+        replacements: true,
+        hazards: true,
+    })?;
+    let own = cluster
+        .proxy_config()
+        .ok()
+        .flatten()
+        .map(|it| cluster.mode_of(&it));
+    let changes = [
+        None,
+        Some(Mode::Iptables),
+        Some(Mode::Ipvs),
+        Some(Mode::Nftables),
+    ];
+    let changes = changes
+        .into_iter()
+        .filter(|to| cluster.daemon_set().is_some() && (to.is_none() || *to != own));
+    let find = |to: Option<Mode>| {
+        let mut findings = Findings::default();
+        hazards::check(&cluster, to, &mut findings);
+        (to.map_or("remove", Mode::name), findings)
+    };
+    Ok(changes.map(find).collect())
+}

@@ -1,0 +1,46 @@
+//! The volume that hides the other mode's programs from a starting kube-proxy. See `rollout::gap`.
+
+use serde_json::{Value, json};
+
+use super::rollout::INTERIM;
+use super::{Object, pod};
+use crate::rollout::gap::FOLDER;
+
+const VOLUME: &str = "unproxy-hidden-programs";
+/// In the temporary ConfigMap. Without a `#!` line it cannot be run.
+pub const KEY: &str = "not-a-program";
+pub const CONTENT: &str = "This keeps kube-proxy from deleting the other mode's rules too early.\n";
+
+/// Of a pod or a DaemonSet.
+pub fn is_in(object: &Value) -> bool {
+    let mut volumes = pod::spec(object).items("/volumes").iter();
+    volumes.any(|it| it["name"] == VOLUME)
+}
+
+pub fn folder_is_taken(daemon_set: &Value) -> bool {
+    let mut mounts = daemon_set.items(&mounts_pointer(daemon_set)).iter();
+    mounts.any(|it| it["name"] != VOLUME && it.text("/mountPath").starts_with(FOLDER))
+}
+
+/// Hides these and no others. With none, the DaemonSet is as it was before.
+pub fn set(daemon_set: &mut Value, programs: &[&str]) {
+    let items = programs.iter().map(|it| json!({"key": KEY, "path": it}));
+    // Optional, since a pod may outlive the ConfigMap.
+    let source = json!({"name": INTERIM, "optional": true, "defaultMode": 0o755, "items": Value::from_iter(items)});
+    let volume = json!({"name": VOLUME, "configMap": source});
+    let mount = json!({"name": VOLUME, "mountPath": FOLDER, "readOnly": true});
+    for (pointer, ours) in [
+        ("/spec/template/spec/volumes".into(), volume),
+        (mounts_pointer(daemon_set), mount),
+    ] {
+        if let Some(Value::Array(list)) = daemon_set.pointer_mut(&pointer) {
+            list.retain(|it| it["name"] != VOLUME);
+            list.extend((!programs.is_empty()).then_some(ours));
+        }
+    }
+}
+
+fn mounts_pointer(daemon_set: &Value) -> String {
+    let position = pod::proxy_container(daemon_set).unwrap_or_default();
+    format!("/spec/template/spec/containers/{position}/volumeMounts")
+}

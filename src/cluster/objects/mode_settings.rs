@@ -1,0 +1,186 @@
+//! Each mode reads its own section of kube-proxy's config, so a switch must bring the settings along.
+
+use anyhow::Result;
+use jiff::SignedDuration;
+use serde_json::{Value, json};
+
+use super::{Object, yaml};
+use crate::ownership::Mode;
+use crate::proxy_config::{KEY, ProxyConfig};
+use crate::rollout::check::{Check, Findings};
+
+const SETTINGS: [&str; 4] = [
+    "masqueradeAll",
+    "masqueradeBit",
+    "syncPeriod",
+    "minSyncPeriod",
+];
+
+/// A value that the operator set for the old mode, where the new mode has its default.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Carried {
+    pub section: &'static str,
+    key: &'static str,
+    value: Value,
+}
+
+impl std::fmt::Display for Carried {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let text = self
+            .value
+            .as_str()
+            .map_or(self.value.to_string(), Into::into);
+        write!(out, "{}.{}: {text}", self.section, self.key)
+    }
+}
+
+fn section(mode: Mode, key: &str) -> &'static str {
+    match mode {
+        Mode::Ipvs if key.starts_with("masquerade") => "iptables",
+        _ => mode.name(),
+    }
+}
+
+/// In a form that compares. `None` for the default, which kubeadm writes as null or `0s`.
+fn chosen(key: &str, value: &Value) -> Option<Value> {
+    let duration = value
+        .as_str()
+        .and_then(|it| it.parse::<SignedDuration>().ok());
+    let value = duration.map_or(value.clone(), |it| json!(it.as_millis() as i64));
+    let defaults = match key {
+        "masqueradeAll" => [json!(false), Value::Null],
+        "masqueradeBit" => [json!(14), Value::Null],
+        "syncPeriod" => [json!(0), json!(30_000)],
+        _ => [json!(0), json!(1000)],
+    };
+    (!value.is_null() && !defaults.contains(&value)).then_some(value)
+}
+
+pub fn carry(config: &ProxyConfig, from: Mode, to: Mode, findings: &mut Findings) -> Vec<Carried> {
+    let mut carried = Vec::new();
+    for key in SETTINGS {
+        let [old, new] = [from, to].map(|mode| Carried {
+            section: section(mode, key),
+            key,
+            value: config
+                .setting(&format!("/{}/{key}", section(mode, key)))
+                .clone(),
+        });
+        match (chosen(key, &old.value), chosen(key, &new.value)) {
+            (before, after) if before == after => {}
+            (Some(_), None) => carried.push(Carried { value: old.value, ..new }),
+            (Some(_), Some(_)) => findings.refuse(
+                Check::ModeSettings,
+                format!("kube-proxy's ConfigMap has {old} but {new}, and {to} mode reads only the second"),
+                "Make the two agree, or skip this check to have the second",
+            ),
+            (None, _) => findings.warn(format!(
+                "{new} in kube-proxy's ConfigMap takes effect in {to} mode; {from} mode has the default"
+            )),
+        }
+    }
+    carried
+}
+
+pub fn write(config_map: &mut Value, mode: Mode, carried: &[Carried]) -> Result<()> {
+    let mut text = yaml::set(config_map["data"][KEY].text(""), "mode", mode.name().into())?;
+    for Carried {
+        section,
+        key,
+        value,
+    } in carried
+    {
+        let mut settings = crate::yaml::parse(&text)?[section].take();
+        if !settings.is_object() {
+            settings = json!({});
+        }
+        settings[key] = value.clone();
+        text = yaml::set(&text, section, settings)?;
+    }
+    config_map["data"][KEY] = text.into();
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Mode::{Iptables, Ipvs, Nftables};
+
+    #[test]
+    fn what_the_operator_set_comes_along_unless_it_conflicts() {
+        for (from, to, sections, wanted, refusals, warnings) in [
+            (
+                Iptables,
+                Nftables,
+                "iptables: {syncPeriod: 0s, masqueradeBit: null}\nnftables: {syncPeriod: 30s, masqueradeBit: 14}",
+                "",
+                0,
+                0,
+            ),
+            (
+                Iptables,
+                Nftables,
+                "iptables: {masqueradeAll: true, masqueradeBit: 0}",
+                "nftables.masqueradeAll: true, nftables.masqueradeBit: 0",
+                0,
+                0,
+            ),
+            (
+                Ipvs,
+                Nftables,
+                "iptables: {masqueradeBit: 3, syncPeriod: 9s}\nipvs: {syncPeriod: 1m}",
+                "nftables.masqueradeBit: 3, nftables.syncPeriod: 1m",
+                0,
+                0,
+            ),
+            (
+                Nftables,
+                Ipvs,
+                "nftables: {masqueradeAll: true, minSyncPeriod: 500ms}",
+                "iptables.masqueradeAll: true, ipvs.minSyncPeriod: 500ms",
+                0,
+                0,
+            ),
+            (
+                Iptables,
+                Ipvs,
+                "iptables: {masqueradeAll: true, syncPeriod: 60s}\nipvs: {syncPeriod: 1m0s}",
+                "",
+                0,
+                0,
+            ),
+            (
+                Iptables,
+                Nftables,
+                "iptables: {masqueradeBit: 3}\nnftables: {masqueradeBit: 4}",
+                "",
+                1,
+                0,
+            ),
+            (
+                Iptables,
+                Nftables,
+                "nftables: {masqueradeAll: true}",
+                "",
+                0,
+                1,
+            ),
+        ] {
+            let text = format!("kind: KubeProxyConfiguration\n{sections}\n");
+            let mut config_map = json!({"data": {KEY: text}});
+            let mut findings = Findings::default();
+            let carried = carry(&ProxyConfig::parse(&text).unwrap(), from, to, &mut findings);
+            assert_eq!(crate::rollout::some_of(&carried), wanted);
+            assert_eq!(
+                (findings.refusals.len(), findings.warnings.len()),
+                (refusals, warnings),
+                "{sections}"
+            );
+
+            write(&mut config_map, to, &carried).unwrap();
+            let written = ProxyConfig::in_config_map(&config_map).unwrap();
+            assert_eq!(written.named_mode, Some(to));
+            assert_eq!(carry(&written, from, to, &mut findings), []);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What a plan is made of.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::cluster::checks::replacement::StalePod;
+use crate::cluster::objects::rollout::Rollout;
+use crate::cluster::objects::{EVICTION, NODE, POD, Target};
+use crate::rollout::progress::Progress;
+
+pub type Names = BTreeSet<String>;
+
+/// Makes the wanted object from the one that exists at the moment of writing.
+pub type Edit = Box<dyn Fn(Option<Value>) -> Result<Value>>;
+
+pub enum Step {
+    Write {
+        target: Target,
+        /// RBAC's word: `create` or `update`.
+        verb: &'static str,
+        what: String,
+        change: Edit,
+    },
+    Delete(Target),
+    Mark {
+        node: String,
+        rollout: Rollout,
+        progress: Progress,
+    },
+    Await {
+        daemon_set: &'static str,
+        nodes: Names,
+        until: Pods,
+    },
+    /// Marks each node for the other DaemonSet as soon as this one's pod is gone from it: two
+    /// modes at once would undo each other's work, and one slow node must not hold up the rest.
+    Swap {
+        daemon_set: &'static str,
+        nodes: Names,
+        then: Progress,
+    },
+    /// Spares kube-proxy's pods the restart that taking our node affinity out would bring.
+    KeepPods,
+    Cordon {
+        node: String,
+        cordoned: bool,
+    },
+    Evict {
+        nodes: Names,
+        timeout: Duration,
+    },
+    Restart(Vec<StalePod>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pods {
+    Gone,
+    Ready,
+}
+
+impl Step {
+    /// The verb and object that the step needs leave for. `None` where it can do without any.
+    pub fn permission(&self) -> Option<(&'static str, Target)> {
+        match self {
+            Self::Write { target, verb, .. } => Some((verb, target.clone())),
+            Self::Delete(target) => Some(("delete", target.clone())),
+            Self::Mark { .. } | Self::Swap { .. } | Self::Cordon { .. } => {
+                Some(("patch", NODE.at("", "")))
+            }
+            Self::Evict { .. } => Some(("create", EVICTION.at("", ""))),
+            Self::Restart(pods) => Some(("delete", POD.at(&pods.first()?.namespace, ""))),
+            Self::Await { .. } | Self::KeepPods => None,
+        }
+    }
+
+    /// Its line in `--diff`. `None` where it changes nothing that the operator would look for.
+    pub fn describe(&self) -> Option<String> {
+        let some_of = crate::rollout::some_of;
+        Some(match self {
+            Self::Write { target, what, .. } if what.is_empty() => format!("+ {target}"),
+            Self::Write { target, what, .. } => format!("+ {target}: {what}"),
+            Self::Delete(target) => format!("- {target}"),
+            Self::Mark {
+                node,
+                rollout,
+                progress,
+            } => match rollout.label(*progress) {
+                Some((key, value)) => format!("+ Node {node}: label {key}={value}"),
+                None => format!("- Node {node}: label {}", rollout.key),
+            },
+            Self::Swap {
+                daemon_set, nodes, ..
+            } => format!("- {daemon_set}'s pod on {}", some_of(nodes)),
+            Self::Cordon {
+                node,
+                cordoned: true,
+            } => format!("+ Node {node}: cordoned"),
+            Self::Cordon {
+                node,
+                cordoned: false,
+            } => format!("- Node {node}: cordoned"),
+            Self::Evict { nodes, .. } => format!("- the pods on {}, by eviction", some_of(nodes)),
+            Self::Restart(pods) => {
+                let names = pods.iter().map(|it| format!("{}/{}", it.namespace, it.pod));
+                format!("- Pod {}, to restart it", some_of(&names.collect()))
+            }
+            Self::Await { .. } | Self::KeepPods => return None,
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeping the old mode in force until the new one has synced.
+//!
+//! A starting kube-proxy deletes the other mode's state by running that mode's programs, and goes
+//! on if they fail. So its pod gets files of those names that cannot run, first on its PATH.
+
+use std::path::Path;
+
+use super::check::{Check, Findings};
+use crate::ownership::Mode;
+
+/// First on the PATH of nearly every image, and empty in kube-proxy's.
+pub const FOLDER: &str = "/usr/local/sbin";
+
+/// iptables and IPVS mode delete nothing of each other's.
+pub fn programs_to_hide(old: Mode, new: Mode) -> &'static [&'static str] {
+    match (old == Mode::Nftables, new == Mode::Nftables) {
+        (true, false) => &["nft"],
+        (false, true) => &[
+            "iptables",
+            "iptables-restore",
+            "iptables-save",
+            "ip6tables",
+            "ip6tables-restore",
+            "ip6tables-save",
+            "ipset",
+            "modprobe",
+        ],
+        _ => &[],
+    }
+}
+
+/// From kube-proxy's PATH, and where that finds the firewall's programs.
+pub fn obstacle_in_image<'a>(
+    path: &str,
+    programs: impl IntoIterator<Item = &'a String>,
+) -> Option<String> {
+    let is_before = |folder: &&str| Path::new(folder) != Path::new(FOLDER);
+    let mut in_reach: Vec<_> = path.split(':').take_while(is_before).collect();
+    if in_reach.len() == path.split(':').count() {
+        return Some(format!("its PATH lacks {FOLDER}"));
+    }
+    in_reach.push(FOLDER);
+    let is_in_the_way = |it: &&String| {
+        in_reach
+            .iter()
+            .any(|folder| Path::new(it).parent() == Some(Path::new(folder)))
+    };
+    let found = programs.into_iter().find(is_in_the_way)?;
+    Some(format!("its image has {found}"))
+}
+
+/// Up to 1.32 it flushes IPVS over netlink, whatever becomes of the programs.
+pub fn flushes_ipvs_regardless(old: Mode, new: Mode, minor: u32) -> bool {
+    (old, new) == (Mode::Ipvs, Mode::Nftables) && minor < 33
+}
+
+pub fn refuse(obstacle: &str, remedy: &str, findings: &mut Findings) {
+    findings.refuse(
+        Check::Gap,
+        format!(
+            "kube-proxy would delete the old mode's rules before it has written its own, since {obstacle}. \
+             New connections would fail until its first sync: expect half a second, and 2 s more for \
+             each 100 Services"
+        ),
+        format!("{remedy}, or skip this check and drain each batch with unproxy_drain"),
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_folder_must_be_empty_and_come_before_the_programs() {
+        for (path, program, works) in [
+            (
+                "/usr/local/sbin:/usr/local/bin:/usr/sbin",
+                "/usr/sbin/nft",
+                true,
+            ),
+            ("/opt:/usr/local/sbin/:/sbin", "/sbin/nft", true),
+            ("/usr/sbin:/usr/local/sbin", "/usr/sbin/nft", false),
+            ("/usr/local/sbin:/usr/sbin", "/usr/local/sbin/nft", false),
+            ("/usr/sbin", "/usr/sbin/nft", false),
+        ] {
+            let obstacle = super::obstacle_in_image(path, [&program.to_owned()]);
+            assert_eq!(obstacle.is_none(), works, "{path} {program}");
+        }
+    }
+}

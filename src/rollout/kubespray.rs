@@ -1,0 +1,123 @@
+//! Would Kubespray's next upgrade undo the change?
+
+use serde_json::{Map, Value};
+
+use super::check::{Check, Findings};
+use super::run::Job;
+use crate::ownership::Mode;
+
+/// Kubespray's variables that a host has. Those that are missing have its role defaults.
+#[derive(Clone, Debug, Default)]
+pub struct Inventory(pub Map<String, Value>);
+
+impl Inventory {
+    /// A lean inventory has none, and then only the cluster or a node can tell.
+    pub fn shows_kubespray(&self) -> bool {
+        self.0.keys().any(|name| self.word(name).is_some())
+    }
+
+    fn word(&self, name: &str) -> Option<String> {
+        let word = match self.0.get(name)? {
+            Value::Null => return None,
+            Value::String(text) => text.trim().to_ascii_lowercase(),
+            other => other.to_string(),
+        };
+        (!word.is_empty()).then_some(word)
+    }
+
+    fn flag(&self, name: &str) -> Option<bool> {
+        let word = self.word(name)?;
+        Some(["true", "yes", "on", "1", "strict"].contains(&word.as_str()))
+    }
+
+    /// What Kubespray itself goes by. `kube_proxy_deployed` exists only in its own plays.
+    fn deploys_kube_proxy(&self) -> bool {
+        let replacement = match self.word("kube_network_plugin").as_deref() {
+            None | Some("calico") => self.flag("calico_bpf_enabled"),
+            Some("cilium") => self.flag("cilium_kube_proxy_replacement"),
+            Some("kube-router") => self.flag("kube_router_run_service_proxy"),
+            Some(_) => None,
+        };
+        let removes = self.flag("kube_proxy_remove") == Some(true) || replacement == Some(true);
+        self.flag("kube_proxy_deployed").unwrap_or(!removes)
+    }
+
+    /// For a cluster that Kubespray manages.
+    pub fn check(&self, job: Job, mode: Option<Mode>, findings: &mut Findings) {
+        let recorded = self.word("kube_proxy_mode").unwrap_or("ipvs".into());
+        match (job, mode) {
+            (Job::Remove, _) if self.deploys_kube_proxy() => findings.refuse(
+                Check::Inventory,
+                "Kubespray's inventory still deploys kube-proxy, so the next upgrade would install it again",
+                "Set kube_proxy_remove: true in group_vars/k8s_cluster",
+            ),
+            (Job::Switch, Some(mode)) if recorded != mode.name() => findings.refuse(
+                Check::Inventory,
+                format!("Kubespray's inventory says {recorded} mode, so the next upgrade would switch to that"),
+                format!("Set kube_proxy_mode: {mode} in group_vars/k8s_cluster"),
+            ),
+            (Job::Restore, _) if !self.deploys_kube_proxy() => findings.warn(
+                "Kubespray's inventory still says that kube-proxy is removed, so its upgrades will pass it by",
+            ),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    fn inventory(variables: Value) -> Inventory {
+        Inventory(variables.as_object().unwrap().clone())
+    }
+
+    #[test]
+    fn each_setting_by_which_kubespray_leaves_kube_proxy_out() {
+        let router = "kube_router_run_service_proxy";
+        for (variables, deploys) in [
+            (json!({}), true),
+            (json!({"calico_bpf_enabled": true}), false),
+            (
+                json!({router: true, "kube_network_plugin": "kube-router"}),
+                false,
+            ),
+            (json!({router: true, "kube_network_plugin": "cilium"}), true),
+            (
+                json!({"cilium_kube_proxy_replacement": "strict", "kube_network_plugin": "cilium"}),
+                false,
+            ),
+            (
+                json!({"kube_proxy_remove": "yes", "kube_network_plugin": "flannel"}),
+                false,
+            ),
+            (
+                json!({"kube_proxy_remove": "false", "kube_proxy_deployed": ""}),
+                true,
+            ),
+            (json!({"kube_proxy_deployed": "False"}), false),
+            (
+                json!({"kube_proxy_deployed": true, "kube_proxy_remove": true}),
+                true,
+            ),
+        ] {
+            assert_eq!(
+                inventory(variables.clone()).deploys_kube_proxy(),
+                deploys,
+                "{variables}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_lean_inventory_means_ipvs() {
+        let lean = inventory(json!({"kube_proxy_mode": null, "kube_config_dir": ""}));
+        assert!(!lean.shows_kubespray());
+        for (mode, refusals) in [(Mode::Ipvs, 0), (Mode::Nftables, 1)] {
+            let mut findings = Findings::default();
+            lean.check(Job::Switch, Some(mode), &mut findings);
+            assert_eq!(findings.refusals.len(), refusals);
+        }
+    }
+}

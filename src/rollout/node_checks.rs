@@ -1,0 +1,293 @@
+//! A node's refusals, from what `kube_proxy_info` says of it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::check::{Check, Findings};
+use super::gap;
+use super::progress::Change;
+use super::run::{Job, Run, Ticket};
+use super::some_of;
+use crate::ownership::Mode;
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Facts {
+    pub clean: bool,
+    pub processes: Vec<Process>,
+    pub kernel: String,
+    pub supported_modes: Vec<Mode>,
+    pub foreign_ipvs_services: Vec<ForeignService>,
+    /// By `remove`, or by the new mode.
+    pub hazards: BTreeMap<String, Findings>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Process {
+    pub started_by: String,
+    pub detail: String,
+    pub mode: Option<Mode>,
+    pub path: Option<String>,
+    /// Where its PATH finds each of the firewall's programs.
+    pub programs: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ForeignService {
+    pub service: String,
+    pub excluded: bool,
+}
+
+impl Facts {
+    /// Without a kube-proxy, what a switch finds is not the old mode's but all that there is.
+    pub fn is_dirty(&self, job: Job) -> bool {
+        !self.clean && (job == Job::Remove || job == Job::Switch && !self.processes.is_empty())
+    }
+}
+
+pub fn findings(facts: &Facts, run: &Run, ticket: &Ticket) -> Findings {
+    let mut findings = Findings::default();
+    let hazards = |change: &str| facts.hazards.get(change).cloned().unwrap_or_default();
+    match (run.job, run.mode) {
+        (Job::Remove, _) => {
+            check_starter(facts, &mut findings);
+            findings.extend(hazards("remove"));
+        }
+        (Job::Restore, Some(mode)) if facts.processes.is_empty() && ticket.runs_kube_proxy => {
+            check_start(facts, mode, &mut findings);
+        }
+        (Job::Switch, Some(mode)) => {
+            check_starter(facts, &mut findings);
+            // Going back must stay open to a node that the new mode has broken.
+            let goes_back = ticket.change == Some(Change::SwitchBack);
+            if !goes_back {
+                check_running_mode(facts, run.configured_mode, mode, &mut findings);
+                findings.extend(hazards(mode.name()));
+            }
+            // Also a node that is finished: the end of the switch starts its kube-proxy once more.
+            if ticket.change.is_some() || ticket.progress.is_away() {
+                check_start(facts, mode, &mut findings);
+            }
+            if ticket.change == Some(Change::Switch) && !ticket.pod_hides {
+                for process in &facts.processes {
+                    check_image(process, mode, &mut findings);
+                }
+            }
+        }
+        _ => {}
+    }
+    findings
+}
+
+fn check_starter(facts: &Facts, findings: &mut Findings) {
+    for Process {
+        started_by, detail, ..
+    } in &facts.processes
+    {
+        if ["static_pod", "unit", "embedded"].contains(&started_by.as_str()) {
+            let how = started_by.replace('_', " ");
+            let problem = format!("kube-proxy is not the DaemonSet's ({how}: {detail})");
+            findings.refuse(Check::Owner, problem, "Turn it off there");
+        }
+    }
+}
+
+/// A rollback, and a pod that restarts outside the batch, go by the ConfigMap.
+fn check_running_mode(
+    facts: &Facts,
+    configured: Option<Mode>,
+    mode: Mode,
+    findings: &mut Findings,
+) {
+    for running in facts.processes.iter().filter_map(|it| it.mode) {
+        if let Some(configured) = configured.filter(|it| ![*it, mode].contains(&running)) {
+            findings.refuse(
+                Check::Rollout,
+                format!("kube-proxy runs in {running} mode, but its ConfigMap says {configured}"),
+                format!("Set mode: {running} there again, and leave the change to this playbook"),
+            );
+        }
+    }
+}
+
+fn check_start(facts: &Facts, mode: Mode, findings: &mut Findings) {
+    if !facts.supported_modes.contains(&mode) {
+        findings.refuse(
+            Check::Kernel,
+            format!(
+                "Linux {} cannot run kube-proxy in {mode} mode",
+                facts.kernel
+            ),
+            "Install the kernel's modules for it, or a newer kernel",
+        );
+    }
+    let foreign = facts.foreign_ipvs_services.iter();
+    let exposed = foreign.filter(|it| mode == Mode::Nftables || !it.excluded);
+    let exposed = some_of(exposed.map(|it| &it.service));
+    match mode {
+        _ if exposed.is_empty() => {}
+        Mode::Nftables => findings.refuse(
+            Check::ForeignIpvs,
+            format!(
+                "kube-proxy in nftables mode flushes all of IPVS when it starts, excludeCIDRs or not, \
+                 and would delete {exposed}"
+            ),
+            "Move those services off IPVS (kube-vip: kube_vip_lb_enable: false)",
+        ),
+        Mode::Ipvs => findings.refuse(
+            Check::ForeignIpvs,
+            format!("kube-proxy in IPVS mode would delete {exposed}"),
+            "Add their addresses to ipvs.excludeCIDRs in kube-proxy's ConfigMap",
+        ),
+        _ => {}
+    }
+}
+
+fn check_image(process: &Process, mode: Mode, findings: &mut Findings) {
+    if process
+        .mode
+        .is_none_or(|old| gap::programs_to_hide(old, mode).is_empty())
+    {
+        return;
+    }
+    let obstacle = match (&process.path, &process.programs) {
+        (Some(path), Some(programs)) => gap::obstacle_in_image(path, programs.values()),
+        _ => Some("its process cannot be seen".into()),
+    };
+    if let Some(obstacle) = obstacle {
+        gap::refuse(&obstacle, "Use an image with the usual PATH", findings);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::progress::Progress;
+    use super::*;
+    use Mode::{Iptables, Ipvs, Nftables};
+
+    fn node(running: Option<Mode>) -> Facts {
+        let process = |mode| Process {
+            mode: Some(mode),
+            path: Some("/usr/local/sbin:/usr/sbin".into()),
+            programs: Some(BTreeMap::from([("nft".into(), "/usr/sbin/nft".into())])),
+            ..Process::default()
+        };
+        Facts {
+            processes: running.map(process).into_iter().collect(),
+            supported_modes: vec![Iptables, Ipvs, Nftables],
+            ..Facts::default()
+        }
+    }
+
+    fn with_foreign(running: Option<Mode>, excluded: bool) -> Facts {
+        let service = "TCP 192.0.2.100:6443".into();
+        Facts {
+            foreign_ipvs_services: vec![ForeignService { service, excluded }],
+            ..node(running)
+        }
+    }
+
+    fn refused(
+        facts: &Facts,
+        job: Job,
+        mode: Mode,
+        change: Option<Change>,
+        progress: Progress,
+    ) -> Vec<Check> {
+        let run = Run {
+            job,
+            mode: Some(mode),
+            configured_mode: Some(Iptables),
+            ..Run::default()
+        };
+        let ticket = Ticket {
+            change,
+            progress,
+            runs_kube_proxy: true,
+            ..Ticket::default()
+        };
+        findings(facts, &run, &ticket)
+            .refusals
+            .iter()
+            .map(|it| it.check)
+            .collect()
+    }
+
+    #[test]
+    fn a_node_is_refused_only_where_the_job_would_harm_it() {
+        let old = Some(Iptables);
+        let mut unit = node(old);
+        unit.processes[0].started_by = "unit".into();
+        let mut other_path = node(old);
+        other_path.processes[0].path = Some("/opt/bin".into());
+        let plain_kernel = Facts {
+            supported_modes: vec![Iptables],
+            ..node(old)
+        };
+        for (job, mode, facts, checks) in [
+            (
+                Job::Switch,
+                Ipvs,
+                &with_foreign(old, false),
+                vec![Check::ForeignIpvs],
+            ),
+            (Job::Switch, Ipvs, &with_foreign(old, true), vec![]),
+            (
+                Job::Switch,
+                Nftables,
+                &with_foreign(old, true),
+                vec![Check::ForeignIpvs],
+            ),
+            (Job::Switch, Iptables, &with_foreign(old, false), vec![]),
+            (Job::Switch, Ipvs, &plain_kernel, vec![Check::Kernel]),
+            (
+                Job::Switch,
+                Nftables,
+                &node(Some(Ipvs)),
+                vec![Check::Rollout],
+            ),
+            (Job::Switch, Nftables, &other_path, vec![Check::Gap]),
+            (Job::Switch, Ipvs, &other_path, vec![]),
+            (
+                Job::Restore,
+                Ipvs,
+                &with_foreign(None, false),
+                vec![Check::ForeignIpvs],
+            ),
+            (
+                Job::Restore,
+                Nftables,
+                &with_foreign(Some(Nftables), true),
+                vec![],
+            ),
+            (Job::Remove, Ipvs, &with_foreign(old, false), vec![]),
+            (Job::Remove, Ipvs, &unit, vec![Check::Owner]),
+        ] {
+            let found = refused(facts, job, mode, Some(Change::Switch), Progress::Untouched);
+            assert_eq!(found, checks, "{job:?} {mode} {facts:?}");
+        }
+    }
+
+    #[test]
+    fn a_finished_node_is_checked_until_the_switch_has_ended() {
+        let facts = with_foreign(Some(Nftables), true);
+        let at = |progress| refused(&facts, Job::Switch, Nftables, None, progress);
+        assert_eq!(at(Progress::Finished), [Check::ForeignIpvs]);
+        assert_eq!(at(Progress::Untouched), []);
+    }
+
+    #[test]
+    fn a_node_may_go_back_whatever_it_runs() {
+        let back = Some(Change::SwitchBack);
+        assert_eq!(
+            refused(
+                &node(Some(Nftables)),
+                Job::Switch,
+                Iptables,
+                back,
+                Progress::Started
+            ),
+            []
+        );
+    }
+}

@@ -1,0 +1,322 @@
+//! Whether a node's probes verify it: what answered before must answer after.
+
+use std::net::SocketAddr;
+
+use super::check::{Check, Findings};
+use super::probe::{AddressKind, Origin, Outcome, Probe, Protocol, Rehearsal, Target};
+use super::run::{Run, Sighting, Ticket};
+use super::settings::Settings;
+use super::some_of;
+
+/// All that is tried for a node: the operator's targets, then the sample.
+pub fn probes(run: &Run, ticket: &Ticket, settings: &Settings) -> Vec<Probe> {
+    let given = |address, kind| Target {
+        address,
+        protocol: Protocol::Tcp,
+        kind,
+        service: String::new(),
+        local: false,
+        required: true,
+    };
+    let addresses = settings.addresses.iter();
+    let addresses = addresses.filter_map(|it| it.or(run.api_service));
+    let mut targets: Vec<_> = addresses
+        .map(|it| given(it, AddressKind::Cluster))
+        .collect();
+    if let (Some(own), port @ 1..) = (ticket.addresses.first(), settings.node_port) {
+        targets.push(given(SocketAddr::new(*own, port), AddressKind::NodePort));
+    }
+    let own_count = targets.len();
+    let sample = run.samples.get(ticket.sample).into_iter();
+    for mut target in sample.flat_map(|it| it.targets.iter().cloned()) {
+        if target.kind == AddressKind::NodePort {
+            let mut own = ticket.addresses.iter();
+            match own.find(|it| it.is_ipv4() == target.address.is_ipv4()) {
+                Some(own) => target.address.set_ip(*own),
+                None => continue,
+            }
+        }
+        let is_same =
+            |it: &&mut Target| (it.address, it.protocol) == (target.address, target.protocol);
+        match targets[..own_count].iter_mut().find(is_same) {
+            Some(own) => own.service = target.service,
+            None => targets.push(target),
+        }
+    }
+    let mut probes = Vec::new();
+    for target in targets {
+        let is_node_port = target.kind == AddressKind::NodePort;
+        let peer = (is_node_port && ticket.peer.is_some()).then_some(Origin::Peer);
+        for origin in [Origin::Host, Origin::Pod].into_iter().chain(peer) {
+            let mut target = target.clone();
+            // A network policy may keep any pod from it.
+            target.required &= origin != Origin::Pod;
+            probes.push(Probe { origin, target });
+        }
+    }
+    probes
+}
+
+/// A visit to a node, and the one to its peer.
+#[derive(Clone, Copy)]
+pub struct Seen<'a> {
+    pub own: Option<&'a Sighting>,
+    pub peer: Option<&'a Sighting>,
+}
+
+impl<'a> Seen<'a> {
+    fn outcomes(self) -> impl Iterator<Item = &'a Outcome> {
+        let both = self.own.into_iter().chain(self.peer);
+        both.flat_map(|it| &it.probed.outcomes)
+    }
+
+    pub fn answered(self) -> impl Iterator<Item = &'a Probe> {
+        self.outcomes()
+            .filter(|it| it.error.is_none())
+            .map(|it| &it.probe)
+    }
+
+    fn peer_error(self) -> Option<&'a str> {
+        self.peer?.error.as_deref()
+    }
+}
+
+pub fn describe(outcome: &Outcome) -> String {
+    let Probe { origin, target } = &outcome.probe;
+    let error = outcome.error.as_deref().unwrap_or_default();
+    format!("{target} does not answer from {origin} ({error})")
+}
+
+/// Without an answer before the change, silence after it would mean nothing.
+pub fn check_baseline(probes: &[Probe], before: Seen, findings: &mut Findings) {
+    let silent = before.outcomes().filter(|it| it.error.is_some());
+    let mut problems: Vec<_> = silent
+        .filter(|it| it.probe.target.required)
+        .map(describe)
+        .collect();
+    if let Some(error) = before.peer_error()
+        && probes
+            .iter()
+            .any(|it| it.origin == Origin::Peer && it.target.required)
+    {
+        problems.push(format!(
+            "the probe from another host could not run: {error}"
+        ));
+    }
+    if !problems.is_empty() {
+        findings.refuse(
+            Check::Probe,
+            format!("even before the change, {}", some_of(problems)),
+            "Mend that first, or set unproxy_probe",
+        );
+    } else if before.answered().next().is_none() {
+        findings.refuse(
+            Check::Probe,
+            "no probe answers before the change, so nothing could verify the node after it",
+            "Set unproxy_probe or unproxy_probe_services, or skip this check to go on unverified",
+        );
+    }
+}
+
+pub fn check_rehearsal(rehearsal: Option<&Rehearsal>, findings: &mut Findings) {
+    if let Some(Rehearsal::Failed(outcomes)) = rehearsal {
+        findings.refuse(
+            Check::Rehearsal,
+            format!(
+                "without kube-proxy, {}",
+                some_of(outcomes.iter().map(describe))
+            ),
+            "Mend the replacement. unproxy_rehearse=false goes on without a rehearsal",
+        );
+    }
+}
+
+/// What must answer after the change. A node that an earlier run left half done has no
+/// before to compare with, so there all that every node should serve must answer.
+pub fn expected(probes: Vec<Probe>, before: Seen, has_baseline: bool) -> Vec<Probe> {
+    let answered: std::collections::BTreeSet<_> = before.answered().collect();
+    let is_expected = |probe: &Probe| {
+        let Target { kind, local, .. } = probe.target;
+        let is_everywhere = probe.origin != Origin::Peer && kind == AddressKind::Cluster && !local;
+        probe.target.required || answered.contains(probe) || !has_baseline && is_everywhere
+    };
+    probes.into_iter().filter(is_expected).collect()
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Verdict {
+    pub verified: Vec<Probe>,
+    pub not_verified: Vec<String>,
+    /// Empty if the node passes.
+    pub problems: Vec<String>,
+}
+
+/// `is_gone` tells a Service that has no endpoint any more.
+pub fn judge(
+    expected: &[Probe],
+    after: Seen,
+    needs_an_answer: bool,
+    mut is_gone: impl FnMut(&Target) -> bool,
+) -> Verdict {
+    let mut verdict = Verdict::default();
+    let own = match after.own {
+        Some(own) if own.error.is_none() => own,
+        other => {
+            let error = other.and_then(|it| it.error.clone());
+            verdict
+                .problems
+                .push(error.unwrap_or("it was not verified".into()));
+            return verdict;
+        }
+    };
+    verdict.not_verified.clone_from(&own.probed.not_verified);
+    let mut silent = Vec::new();
+    for outcome in after.outcomes() {
+        let Outcome { probe, error } = outcome;
+        let target = &probe.target;
+        if error.is_some() {
+            match !target.service.is_empty() && is_gone(target) {
+                true => verdict
+                    .not_verified
+                    .push(format!("{target}: it has no endpoints now")),
+                false => silent.push(describe(outcome)),
+            }
+        } else if own.served_by_kube_proxy.contains(probe) {
+            let line = format!(
+                "{target} answers, but that proves nothing: kube-proxy's kept state still serves it"
+            );
+            match target.required {
+                true => verdict.problems.push(line),
+                false => verdict.not_verified.push(line),
+            }
+        } else {
+            verdict.verified.push(probe.clone());
+        }
+    }
+    verdict
+        .problems
+        .extend((!silent.is_empty()).then(|| some_of(silent)));
+    if let Some(error) = after.peer_error() {
+        let line = format!("the probe from another host could not run: {error}");
+        match expected
+            .iter()
+            .any(|it| it.origin == Origin::Peer && it.target.required)
+        {
+            true => verdict.problems.push(line),
+            false => verdict.not_verified.push(line),
+        }
+    }
+    if needs_an_answer && verdict.verified.is_empty() && verdict.problems.is_empty() {
+        verdict.problems.push("no probe verifies it".into());
+    }
+    verdict.not_verified.dedup();
+    verdict
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A name that ends in `!` is required, and one that starts with `@` is tried from a peer.
+    fn probe(name: &str) -> Probe {
+        Probe {
+            origin: if name.starts_with('@') {
+                Origin::Peer
+            } else {
+                Origin::Host
+            },
+            target: Target {
+                address: "10.96.0.1:80".parse().unwrap(),
+                protocol: Protocol::Tcp,
+                kind: AddressKind::Cluster,
+                service: name.into(),
+                local: name == "local",
+                required: name.ends_with('!'),
+            },
+        }
+    }
+
+    fn probes(names: &str) -> Vec<Probe> {
+        names.split_whitespace().map(probe).collect()
+    }
+
+    fn sighting(answering: &str, silent: &str) -> Sighting {
+        let mut seen = Sighting::default();
+        for (names, error) in [(answering, None), (silent, Some("refused".to_owned()))] {
+            let outcome = |probe| Outcome {
+                probe,
+                error: error.clone(),
+            };
+            seen.probed
+                .outcomes
+                .extend(probes(names).into_iter().map(outcome));
+        }
+        seen
+    }
+
+    fn alone(own: &Sighting) -> Seen<'_> {
+        Seen {
+            own: Some(own),
+            peer: None,
+        }
+    }
+
+    #[test]
+    fn a_baseline_needs_an_answer_and_every_required_one() {
+        for (answering, silent, refusals) in
+            [("a", "b", 0), ("a", "b!", 1), ("", "b", 1), ("", "", 1)]
+        {
+            let mut findings = Findings::default();
+            check_baseline(&[], alone(&sighting(answering, silent)), &mut findings);
+            assert_eq!(findings.refusals.len(), refusals, "{answering} / {silent}");
+        }
+    }
+
+    #[test]
+    fn what_was_dead_is_expected_only_where_there_was_no_baseline() {
+        let before = sighting("a", "b c! local");
+        let expect = |has_baseline| expected(probes("a b c! local"), alone(&before), has_baseline);
+        assert_eq!(expect(true), probes("a c!"));
+        assert_eq!(expect(false), probes("a b c!"));
+    }
+
+    #[test]
+    fn a_node_passes_only_on_an_answer() {
+        for (answering, silent, kept, verified, passes) in [
+            ("a b", "", "", 2, true),
+            ("a", "b", "", 1, false),
+            ("a", "gone", "", 1, true),
+            ("", "gone", "", 0, false),
+            ("", "", "", 0, false),
+            ("a b", "", "b", 1, true),
+            ("a b!", "", "b!", 1, false),
+            ("a", "", "a", 0, false),
+        ] {
+            let mut after = sighting(answering, silent);
+            after.served_by_kube_proxy = probes(kept);
+            let verdict = judge(&[], alone(&after), true, |it| it.service == "gone");
+            let found = (verdict.verified.len(), verdict.problems.is_empty());
+            assert_eq!(found, (verified, passes), "{answering} / {silent} / {kept}");
+        }
+    }
+
+    #[test]
+    fn a_visit_that_did_not_happen_is_no_pass() {
+        let (fine, lost) = (
+            sighting("a", ""),
+            Sighting {
+                error: Some("no route".into()),
+                ..Sighting::default()
+            },
+        );
+        for (own, peer, expected, passes) in [
+            (None, None, "", false),
+            (Some(&lost), None, "", false),
+            (Some(&fine), Some(&lost), "@b!", false),
+            (Some(&fine), Some(&lost), "@b", true),
+        ] {
+            let verdict = judge(&probes(expected), Seen { own, peer }, false, |_| false);
+            assert_eq!(verdict.problems.is_empty(), passes, "{verdict:?}");
+        }
+    }
+}
