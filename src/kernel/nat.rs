@@ -51,17 +51,13 @@ pub fn translations(wanted: impl Fn(&str, &str) -> bool) -> Result<Vec<Translati
         let chains = blob.chains().into_iter().enumerate();
         for (position, chain) in chains.filter(|(_, chain)| wanted("nat", &chain.name)) {
             let rules = blob.rules(position, &SetNames::new())?.into_iter();
-            found.extend(
-                rules
-                    .filter(|it| it.target == crate::model::Target::Other)
-                    .map(|rule| Translation {
-                        family,
-                        table: "nat".into(),
-                        chain: chain.name.clone(),
-                        priority: libc::NF_IP_PRI_NAT_DST,
-                        rule,
-                    }),
-            );
+            found.extend(rules.filter(|it| it.translates).map(|rule| Translation {
+                family,
+                table: "nat".into(),
+                chain: chain.name.clone(),
+                priority: libc::NF_IP_PRI_NAT_DST,
+                rule,
+            }));
         }
     }
     Ok(found)
@@ -92,14 +88,12 @@ fn in_nftables(
                 }
                 for &family in families {
                     let rule = decode_rule(&message, family, &SetNames::new(), &BTreeMap::new())?;
-                    found.extend((rule.target == crate::model::Target::Other).then(|| {
-                        Translation {
-                            family,
-                            table: c_string(&table),
-                            chain: c_string(&chain),
-                            priority,
-                            rule,
-                        }
+                    found.extend(rule.translates.then(|| Translation {
+                        family,
+                        table: c_string(&table),
+                        chain: c_string(&chain),
+                        priority,
+                        rule,
                     }));
                 }
                 Ok(())

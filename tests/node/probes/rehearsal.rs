@@ -77,6 +77,8 @@ fn a_replacement_that_is_hidden_too_is_not_judged() {
         node.sh("ipt -t nat -N OTHER; ipt -t nat -I OUTPUT -j OTHER
             ipt -t nat -A OTHER -d 10.96.0.80 -p tcp --dport 80 -j DNAT --to 10.244.0.2:8080");
         assert!(why_not(&probes(&[WEB])).contains("the chain OTHER of the table nat"));
+        // A rule that leaves the destination alone can serve nothing.
+        node.sh("ipt -t nat -A OTHER -j MARK --set-mark 1");
         assert_eq!(would_break(&probes(&[WEB, DNS])), probes(&[DNS]));
     });
 }
