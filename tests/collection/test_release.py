@@ -93,7 +93,8 @@ def test_only_permissive_crates_are_released(expression, permitted):
 @pytest.fixture
 def sources(tmp_path):
     for file in version.PLACES:
-        shutil.copy(tools.ROOT / file, tmp_path)
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(tools.ROOT / file, tmp_path / file)
     shutil.copytree(tools.ROOT / "src", tmp_path / "src")
     return tmp_path
 
