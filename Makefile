@@ -16,7 +16,7 @@ IN_GUEST = CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='tests/lab/guest $(1)' $
 AT_ONCE := $(MAKE) --no-print-directory --jobs
 LANES ?= 2
 
-.PHONY: help build dist release demo test lint bench bench-switch fuzz setup clean
+.PHONY: help build dist release demo test test-cluster lint bench bench-switch fuzz setup clean
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -31,13 +31,17 @@ release: setup-base ## Set VERSION=X.Y.Z in every file that states it, then make
 	$(SCRIPT) scripts.version '$(VERSION)'
 	$(MAKE) --no-print-directory dist
 
-demo: setup-base ## Remove kube-proxy from a three-node lab cluster
-	$(AT_ONCE) build setup-packages setup-python setup-kubernetes
-	$(VENV)/python -m lab.demo
+demo: setup-base ## Rehearse, and remove kube-proxy from a three-node lab cluster
+	$(AT_ONCE) debug-build setup-packages setup-python setup-kubernetes
+	UNPROXY_BIN=$(CURDIR)/target/debug $(VENV)/python -m lab.demo
 
-test: ## Run all tests
+test: ## Run all tests but test-cluster
 	$(AT_ONCE) setup dist compile-tests
 	$(AT_ONCE)=$(LANES) --keep-going --output-sync=recurse lane-namespaces lane-guests
+
+test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWAY MACHINE (docs/testing.md)
+	$(AT_ONCE) build setup-packages setup-python setup-kubernetes
+	$(VENV)/pytest --capture=no --verbose tests/real/cases.py
 
 lint: setup-packages setup-python ## Run all linters
 	$(CARGO) fmt --check
@@ -69,11 +73,14 @@ clean: ## Delete what was built, but not the tools
 	rm -rf target dist
 
 # Each suite can also be run by itself, after `make setup dist`. A guest keeps one core busy.
-SUITES_namespaces := test-rust test-collection test-cluster
+SUITES_namespaces := test-rust test-collection test-lab
 SUITES_guests := test-guest-6.1 test-guest-6.12 test-guest-cluster
-.PHONY: compile-tests lane-namespaces lane-guests $(SUITES_namespaces) $(SUITES_guests)
+.PHONY: debug-build compile-tests lane-namespaces lane-guests $(SUITES_namespaces) $(SUITES_guests)
 lane-namespaces lane-guests: lane-%:
 	env -u MAKEFLAGS $(MAKE) --no-print-directory --keep-going $(SUITES_$*)
+
+debug-build:
+	$(CARGO) build --locked --target-dir=target
 
 compile-tests: setup-base
 	$(CARGO_TEST) --no-run
@@ -86,10 +93,10 @@ test-guest-6.1 test-guest-6.12: test-guest-%:
 	$(call IN_GUEST,--kernel $* --bare) bare_kernel::
 
 test-guest-cluster:
-	$(VENV)/pytest tests/cluster/test_guest.py
+	$(VENV)/pytest tests/cluster/test_guest*.py
 
-test-cluster:
-	$(VENV)/pytest tests/cluster --ignore=tests/cluster/test_guest.py
+test-lab:
+	$(VENV)/pytest tests/cluster --ignore-glob='*/test_guest*.py'
 
 test-collection:
 	$(VENV)/pytest tests --ignore=tests/cluster

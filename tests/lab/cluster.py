@@ -233,16 +233,21 @@ class Cluster:
         **variables: Any,
     ) -> subprocess.CompletedProcess[str]:
         """Runs a playbook of the checkout, by its full name or its path."""
-        program, inventory = tools.ansible(core=core), inventory or self.inventory(**variables)
-        return subprocess.run(
-            [str(program), f"--inventory={inventory}", name, *flags],
-            env=tools.ansible_environment(core=core),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            check=False,
-        )
+        return run_playbook(name, inventory or self.inventory(**variables), *flags, core=core)
+
+
+def run_playbook(
+    name: str, inventory: Path, *flags: str, core: str = tools.ANSIBLE_CORES[-1]
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [str(tools.ansible(core=core)), f"--inventory={inventory}", name, *flags],
+        env=tools.ansible_environment(core=core),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
 
 
 def _services(dual_stack: bool) -> list[Object]:

@@ -14,6 +14,7 @@ import json
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
@@ -61,6 +62,8 @@ class Host:
     """Of the process that holds the namespaces: what `ip link set ... netns` takes."""
     namespace: str
     machine_namespace: str
+    enter: str = ""
+    """The command line that leads here, for a host that `Lab.add` did not make."""
 
     def command(self, *words: str | Path) -> list[str]:
         """The command line that runs `words` here. It execs, so signals reach the program."""
@@ -68,6 +71,8 @@ class Host:
             raise LabError(f"refusing to run in the machine's own network namespace ({self.name})")
         if not self.alive():
             raise LabError(f"the lab host {self.name} is gone")
+        if self.enter:
+            return [*shlex.split(self.enter), *map(str, words)]
         enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts"]
         return [*enter, "env", f"--chdir={Path.cwd()}", *map(str, words)]
 
@@ -108,13 +113,13 @@ class Host:
         """Ends all that was started on this host, and with that its namespaces."""
         if not self.alive() or self.namespace == self.machine_namespace:
             return
-        # The holder goes last: while it lives, no other namespace can have this number.
-        while others := [pid for pid in _processes_in(self.namespace) if pid != self.pid]:
-            for pid in others:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.02)
-        os.kill(self.pid, signal.SIGKILL)
+        # While this is open, no other namespace can get the same number.
+        with open(f"/proc/{self.pid}/ns/net"):
+            while pids := list(_processes_in(self.namespace)):
+                for pid in pids:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.02)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
 
@@ -137,9 +142,12 @@ class Lab:
         record = self._record(name)
         if record.exists() and self.host(name).alive():
             raise LabError(f"the lab {self.name} already has a host {name}")
+        return self.adopt(holding(name, _boot(name)))
+
+    def adopt(self, host: Host) -> Host:
+        """From now on it ends with the lab."""
+        record = self._record(host.name)
         record.parent.mkdir(parents=True, exist_ok=True)
-        pid = _boot(name)
-        host = Host(name, pid, str(_namespace_of(pid)), os.readlink("/proc/self/ns/net"))
         record.write_text(json.dumps(asdict(host)))
         return host
 
@@ -169,6 +177,11 @@ class Lab:
 
     def _record(self, name: str) -> Path:
         return self.folder / "hosts" / f"{_checked(name)}.json"
+
+
+def holding(name: str, pid: int, enter: str = "") -> Host:
+    """The host whose namespaces that process is in."""
+    return Host(name, pid, str(_namespace_of(pid)), os.readlink("/proc/self/ns/net"), enter)
 
 
 def connect(one: Host, one_device: str, other: Host, other_device: str) -> None:
@@ -226,7 +239,8 @@ def main() -> None:
             for name in names:
                 Lab(lab).add(name)
         case ["run", lab, name, *words] if words:
-            os.execvp("nsenter", Lab(lab).host(name).command(*words))
+            command = Lab(lab).host(name).command(*words)
+            os.execvp(command[0], command)
         case ["destroy", lab]:
             Lab(lab).destroy()
         case _:
