@@ -10,6 +10,8 @@ pub fn documents(text: &str) -> Result<Vec<Value>> {
     let mut options = Options::default();
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     options.with_snippet = false;
+    // To keep comments it allows only 32 in a row under a key, and Antrea's own file has more.
+    options.emit_comments = false;
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let line = error.location().map(|at| format!(" (line {})", at.line()));
         anyhow!("it is not valid YAML or JSON{}", line.unwrap_or_default())

@@ -40,7 +40,7 @@ options:
       - V(version) requires kube-proxy's release and the Nodes' kernels to have the mode.
       - V(strict_arp) requires C(ipvs.strictARP) where a load balancer announces on layer 2.
       - V(node_local_dns) requires that node-local-dns does not hold the DNS Service's address.
-      - V(service_addresses) requires that the new mode answers on every Service address.
+      - V(service_addresses) requires, for IPVS mode, that no Service has a Node's address.
       - V(mode_settings) requires the two modes' sections of the config to agree.
     type: list
     elements: str

@@ -45,6 +45,7 @@ checks! {
         NodePorts = "node_ports",
         Gap = "gap",
         ModeSettings = "mode_settings",
+        ServiceAddresses = "service_addresses",
     }
     fixed {
         Interrupted = "interrupted",

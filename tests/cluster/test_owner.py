@@ -16,10 +16,8 @@ from lab.replacements import kube_router, manifest, mounts, workload
 OWNERS = [
     ("labels", {"eks.amazonaws.com/component": "kube-proxy"}, "add-on in EKS"),
     ("labels", {"k0s.k0sproject.io/stack": "kubeproxy"}, "spec.network.kubeProxy.disabled"),
-    ("labels", {"tier": "node"}, "cluster.proxy.disabled"),
-    ("labels", {"app.kubernetes.io/managed-by": "Helm"}, "Helm release"),
+    ("annotations", {"meta.helm.sh/release-name": "proxy"}, "Helm release"),
     ("labels", {"app.kubernetes.io/managed-by": "pulumi"}, "managed by pulumi"),
-    ("labels", {"app.kubernetes.io/instance": "system"}, "Argo CD 2"),
     ("labels", {"addonmanager.kubernetes.io/mode": "Reconcile"}, "addon-manager"),
     ("annotations", {"argocd.argoproj.io/tracking-id": "x"}, "Argo CD application"),
 ]
@@ -35,9 +33,27 @@ def test_another_owners_daemon_set_is_refused(cluster, remove_unchecked, switch)
         cluster.api.patch(DAEMON_SET, {"metadata": {field: dict.fromkeys(mark)}})
 
 
+def test_labels_that_anyone_might_set_name_no_owner(cluster, remove_unchecked):
+    labels = {"tier": "node", "origin": "gardener", "app.kubernetes.io/instance": "system"}
+    labels["app.kubernetes.io/managed-by"] = "kubeadm"
+    cluster.api.patch(DAEMON_SET, {"metadata": {"labels": labels}})
+    result = remove_unchecked(_ansible_check_mode=True)
+    assert result["refusals"] == []
+    assert any("Argo CD 2" in warning for warning in result["warnings"])
+
+
+def test_talos_is_known_by_its_nodes(cluster, remove_unchecked):
+    cluster.api.delete(KUBEADM_CONFIG)
+    cluster.register("talos1", "192.168.77.99", {"kubernetes.io/os": "none"})
+    assert "Talos" not in remove_unchecked()["msg"]
+    status = {"nodeInfo": {"osImage": "Talos (v1.11.2)"}}
+    cluster.api.patch(f"{path('Node', 'talos1')}/status", {"status": status})
+    assert "cluster.proxy.disabled" in remove_unchecked()["msg"]
+
+
 def test_gardeners_daemon_sets_are_found_under_their_own_names(cluster, remove_unchecked):
     daemon_set = workload("kube-proxy-pool-v1.34.3", PROXY)
-    daemon_set["metadata"]["labels"] = {"origin": "gardener"}
+    daemon_set["metadata"]["annotations"] = {"resources.gardener.cloud/origin": "shoot/proxy"}
     cluster.api.delete(DAEMON_SET)
     cluster.install([daemon_set])
     result = remove_unchecked()
@@ -70,7 +86,7 @@ def test_pods_without_their_daemon_set_are_not_gone(cluster, remove_unchecked):
 
 
 def test_all_that_fails_is_reported_at_once(cluster, remove):
-    cluster.api.patch(DAEMON_SET, {"metadata": {"labels": {"tier": "node"}}})
+    cluster.api.patch(DAEMON_SET, {"metadata": {"labels": OWNERS[0][1]}})
     with unchanged(cluster):
         result = remove(nodes=["node1", "worker-7"])
     assert {it["check"] for it in result["refusals"]} == {"nodes", "owner", "replacement"}

@@ -3,6 +3,7 @@
 import ctypes
 import http.client
 import json
+import re
 import socket
 import ssl
 import time
@@ -56,12 +57,16 @@ def eventually(what: str, attempt: Callable[[], T], seconds: float = 300) -> T:
     return result
 
 
+def plural(kind: str) -> str:
+    return re.sub("cys$", "cies", kind.lower().removesuffix("s") + "s")
+
+
 def path(kind: str, name: str = "", namespace: str = "kube-system", version: str = "") -> str:
     version = version or next((group for group, kinds in GROUPS.items() if kind in kinds), "v1")
     parts = ["api" if version == "v1" else "apis", version]
     if namespace and kind not in WITHOUT_NAMESPACE:
         parts += ["namespaces", namespace]
-    parts += [kind.lower().removesuffix("s") + "s", name]
+    parts += [plural(kind), name]
     return "/" + "/".join(parts).rstrip("/")
 
 

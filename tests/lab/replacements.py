@@ -6,7 +6,7 @@ run nothing. Traffic goes through a few nftables rules.
 
 from typing import Any
 
-from lab.api import PORT, Object
+from lab.api import PORT, Object, plural
 from lab.control_plane import ADDRESS
 from lab.hosts import Host
 from lab.traffic import BACKEND_PORT
@@ -70,16 +70,48 @@ def mounts(name: str) -> list[Object]:
     return [{"name": "config", "configMap": {"name": name}}]
 
 
-def cilium(replacement: str = "true", host: str = ADDRESS, operator_host: str = "") -> list[Object]:
+def variables(**values: str) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def cilium(
+    replacement: str = "true",
+    host: str = ADDRESS,
+    operator_host: str = "",
+    settings: dict[str, str] | None = None,
+    agent: Object | None = None,
+    builder: Object | None = None,
+) -> list[Object]:
+    """`agent` and `builder` add to the fields of the containers `cilium-agent` and `config`."""
+
     def env(address: str) -> list[Object]:
-        return [{"name": "KUBERNETES_SERVICE_HOST", "value": address}] if address else []
+        return variables(KUBERNETES_SERVICE_HOST=address) if address else []
 
     operator = {"name": "cilium-operator", "env": env(operator_host or host)}
-    first = [{"name": "config", "image": "stand-in"}]
+    first = [
+        {"name": "config", "image": "stand-in", "env": env(host), **(builder or {})},
+        {"name": "mount-cgroup", "image": "stand-in"},
+    ]
+    main = {"name": "cilium-agent", "env": env(host), **(agent or {})}
     return [
-        config_map("cilium-config", {"kube-proxy-replacement": replacement}),
-        workload("cilium", {"name": "cilium-agent", "env": env(host)}, initContainers=first),
+        config_map("cilium-config", {"kube-proxy-replacement": replacement, **(settings or {})}),
+        workload("cilium", main, initContainers=first),
         workload("cilium-operator", operator, "Deployment", volumes=mounts("cilium-config")),
+    ]
+
+
+def cilium_that_mounts(name: str, replacement: str) -> list[Object]:
+    """As the chart makes it where one ConfigMap is the only source."""
+    folder = "/tmp/cilium/config-map"
+    agent = {
+        "name": "cilium-agent",
+        "args": [f"--config-dir={folder}"],
+        "env": variables(KUBERNETES_SERVICE_HOST=ADDRESS),
+        "volumeMounts": [{"name": "config", "mountPath": folder}],
+    }
+    return [
+        config_map(name, {"kube-proxy-replacement": replacement}),
+        workload("cilium", agent, volumes=mounts(name)),
     ]
 
 
@@ -88,22 +120,30 @@ def cilium_node_config(name: str, replacement: str, selector: Object | None) -> 
     return manifest("cilium.io/v2", "CiliumNodeConfig", name, "kube-system", spec=spec)
 
 
-def calico(host: str = ADDRESS, namespace: str = "kube-system", **variables: str) -> list[Object]:
+def calico(
+    host: str = ADDRESS,
+    namespace: str = "kube-system",
+    installer: Object | None = None,
+    **values: str,
+) -> list[Object]:
+    """`installer` adds to the fields of the init container `install-cni`."""
     endpoint = "kubernetes-services-endpoint"
-    node = {
-        "name": "calico-node",
-        "envFrom": [{"configMapRef": {"name": endpoint, "optional": True}}],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
-    }
+    shared = {"envFrom": [{"configMapRef": {"name": endpoint, "optional": True}}]}
+    node = {"name": "calico-node", "env": variables(**values), **shared}
+    first = [
+        {"name": "install-cni", "image": "stand-in", **shared, **(installer or {})},
+        {"name": "ebpf-bootstrap", "image": "stand-in"},
+    ]
     return [
         config_map(endpoint, {"KUBERNETES_SERVICE_HOST": host} if host else {}, namespace),
-        workload("calico-node", node, namespace=namespace),
+        workload("calico-node", node, namespace=namespace, initContainers=first),
     ]
 
 
-def felix(name: str, bpf: bool) -> Object:
-    spec = {"bpfEnabled": bpf}
-    return manifest("crd.projectcalico.org/v1", "FelixConfiguration", name, spec=spec)
+def felix(
+    name: str, bpf: bool | None, version: str = "crd.projectcalico.org/v1", **fields: Any
+) -> Object:
+    return manifest(version, "FelixConfiguration", name, spec={"bpfEnabled": bpf, **fields})
 
 
 def calico_installation(**network: str) -> Object:
@@ -111,15 +151,21 @@ def calico_installation(**network: str) -> Object:
     return manifest("operator.tigera.io/v1", "Installation", "default", spec=spec)
 
 
-def kube_router(*flags: str) -> list[Object]:
+def kube_router(*flags: str, tag: str = "latest") -> list[Object]:
     """As the kubeadm manifests, which take their kubeconfig from kube-proxy's ConfigMap."""
-    container = {"name": "kube-router", "args": ["--run-router=true", *flags]}
+    arguments = ["--run-router=true", *flags]
+    container = {"name": "kube-router", "image": f"stand-in:{tag}", "args": arguments}
     return [workload("kube-router", container, volumes=mounts("kube-proxy"))]
 
 
-def antrea(proxy_all: bool = True, server: str = f"https://{ADDRESS}:{PORT}") -> list[Object]:
+def antrea(
+    proxy_all: bool = True, server: str = f"https://{ADDRESS}:{PORT}", more: str = ""
+) -> list[Object]:
+    """`more` is appended to the file, whose last section is `antreaProxy`."""
+    comments = "# Antrea's own file explains each gate in comments, and sets none.\n" * 80
     text = (
-        f'kubeAPIServerOverride: "{server}"\nantreaProxy:\n  proxyAll: {str(proxy_all).lower()}\n'
+        f'featureGates:\n{comments}kubeAPIServerOverride: "{server}"\n'
+        f"antreaProxy:\n  proxyAll: {str(proxy_all).lower()}\n  nodePortAddresses:\n{more}\n"
     )
     return [
         config_map("antrea-config", {"antrea-agent.conf": text}),
@@ -130,13 +176,12 @@ def antrea(proxy_all: bool = True, server: str = f"https://{ADDRESS}:{PORT}") ->
 def definition(example: Object) -> Object:
     """The CustomResourceDefinition that lets the API server store objects like this one."""
     group, version = example["apiVersion"].split("/")
-    plural = example["kind"].lower() + "s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     spec = {
         "group": group,
-        "names": {"kind": example["kind"], "plural": plural},
+        "names": {"kind": example["kind"], "plural": plural(example["kind"])},
         "scope": "Namespaced" if "namespace" in example["metadata"] else "Cluster",
         "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
     }
-    name = f"{plural}.{group}"
+    name = f"{plural(example['kind'])}.{group}"
     return manifest("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, spec=spec)

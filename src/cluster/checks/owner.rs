@@ -13,8 +13,8 @@ const CHECK: Check = Check::Owner;
 
 struct Owner {
     name: &'static str,
-    /// A label or annotation, and its value if that matters.
-    mark: (&'static str, Option<&'static str>),
+    /// A label or annotation in the owner's own domain. Anyone might set one like `tier`.
+    mark: &'static str,
     remedy: &'static str,
 }
 
@@ -22,60 +22,54 @@ struct Owner {
 const OWNERS: &[Owner] = &[
     Owner {
         name: "EKS",
-        mark: ("eks.amazonaws.com/component", None),
+        mark: "eks.amazonaws.com/component",
         remedy: "Change or delete the cluster's kube-proxy add-on in EKS",
     },
     Owner {
         name: "AKS",
-        mark: ("kubernetes.azure.com/managedby", None),
+        mark: "kubernetes.azure.com/managedby",
         remedy: "Change the cluster's kube-proxy configuration in AKS",
     },
     Owner {
         name: "k0s",
-        mark: ("k0s.k0sproject.io/stack", None),
+        mark: "k0s.k0sproject.io/stack",
         remedy: "Set spec.network.kubeProxy.disabled (or .mode) in the k0s configuration",
     },
     Owner {
         name: "Gardener",
-        mark: ("origin", Some("gardener")),
+        mark: "resources.gardener.cloud/origin",
         remedy: "Set spec.kubernetes.kubeProxy.enabled (or .mode) in the Shoot",
     },
     Owner {
         name: "Argo CD",
-        mark: ("argocd.argoproj.io/tracking-id", None),
+        mark: "argocd.argoproj.io/tracking-id",
         remedy: "Change it in the source of its Argo CD application",
     },
     Owner {
         name: "Argo CD",
-        mark: ("argocd.argoproj.io/instance", None),
+        mark: "argocd.argoproj.io/instance",
         remedy: "Change it in the source of its Argo CD application",
     },
     Owner {
         name: "Flux",
-        mark: ("kustomize.toolkit.fluxcd.io/name", None),
+        mark: "kustomize.toolkit.fluxcd.io/name",
         remedy: "Change it in the source of its Flux Kustomization",
     },
     Owner {
         name: "Helm",
-        mark: ("app.kubernetes.io/managed-by", Some("Helm")),
+        mark: "meta.helm.sh/release-name",
         remedy: "Change or uninstall its Helm release",
     },
     Owner {
-        name: "Argo CD 2, or another tool that sets the label app.kubernetes.io/instance",
-        mark: ("app.kubernetes.io/instance", None),
-        remedy: "Change it in the source of that application",
-    },
-    Owner {
         name: "addon-manager",
-        mark: ("addonmanager.kubernetes.io/mode", None),
+        mark: "addonmanager.kubernetes.io/mode",
         remedy: "Change its manifest in /etc/kubernetes/addons, or the provider's setting",
     },
-    Owner {
-        name: "Talos",
-        mark: ("tier", Some("node")),
-        remedy: "Set cluster.proxy.disabled (or .mode) in the Talos machine configuration",
-    },
 ];
+
+/// Argo CD 2 goes by it, but so do many templates.
+const INSTANCE: &str = "app.kubernetes.io/instance";
+const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 pub fn check(cluster: &Snapshot, findings: &mut Findings) {
     for daemon_set in cluster.all_in(DAEMON_SET, NAMESPACE) {
@@ -102,16 +96,24 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
 fn check_daemon_set(cluster: &Snapshot, daemon_set: &Value, findings: &mut Findings) {
     let name = DAEMON_SET.in_system(daemon_set.name());
     let is_marked = |owner: &&Owner| {
-        let (key, wanted) = owner.mark;
-        let found = daemon_set.label(key).or(daemon_set.annotation(key));
-        found.is_some() && (wanted.is_none() || found == wanted)
+        daemon_set.label(owner.mark).is_some() || daemon_set.annotation(owner.mark).is_some()
     };
-    let manager = daemon_set.label("app.kubernetes.io/managed-by");
-    let manager = manager.or(daemon_set.at("/metadata/ownerReferences/0/kind").as_str());
+    // Talos leaves no mark of its own on the DaemonSet.
+    let is_talos = |node: &Value| node.text("/status/nodeInfo/osImage").starts_with("Talos");
+    let manager = daemon_set.at("/metadata/ownerReferences/0/kind").as_str();
+    let is_foreign = |it: &&str| !["", "kubeadm", "kubespray"].contains(&&*it.to_lowercase());
     let (why, remedy) = if let Some(owner) = OWNERS.iter().find(is_marked) {
         (format!("it belongs to {}", owner.name), owner.remedy)
+    } else if cluster.get(&kubeadm::settings()).is_none() && cluster.all(NODE).any(is_talos) {
+        (
+            "it belongs to Talos".into(),
+            "Set cluster.proxy.disabled (or .mode) in the Talos machine configuration",
+        )
     } else if let Some(manager) = manager {
         (format!("it is managed by {manager}"), "Change it there")
+    } else if let Some(claimed) = daemon_set.label(MANAGED_BY).filter(is_foreign) {
+        let why = format!("its label {MANAGED_BY} says that it is managed by {claimed}");
+        (why, "Change it there. If that label is wrong, take it off")
     } else if daemon_set.name() != KUBE_PROXY {
         let why = "it runs kube-proxy under another name";
         (why.into(), "Change it with the tool that installed it")
@@ -119,6 +121,12 @@ fn check_daemon_set(cluster: &Snapshot, daemon_set: &Value, findings: &mut Findi
         let why = format!("the cluster has no {}", kubeadm::settings());
         (why, "Change it with the tool that installed it")
     } else {
+        if daemon_set.label(INSTANCE).is_some() {
+            findings.warn(format!(
+                "{name} has the label {INSTANCE}. If that is from Argo CD 2, change it in the \
+                 source of its application too, or Argo CD will undo this."
+            ));
+        }
         return;
     };
     findings.refuse(CHECK, format!("{name} is not kubeadm's: {why}"), remedy);

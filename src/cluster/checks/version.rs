@@ -3,22 +3,13 @@
 use serde_json::Value;
 
 use super::{Check, Findings, some_of};
-use crate::cluster::objects::Object;
+use crate::cluster::objects::{Object, pod, release};
 use crate::proxy_config::ProxyConfig;
 
 const CHECK: Check = Check::Version;
 
-/// The first two numbers of `v1.34.3-eks` or `5.15.0-generic`.
-pub fn release(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version
-        .trim_start_matches('v')
-        .split(|letter: char| !letter.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
-}
-
 fn minor_of(image: &str, findings: &mut Findings) -> Option<u32> {
-    let file = image.split('@').next()?.rsplit('/').next()?;
-    let found = file.split_once(':').and_then(|(_, tag)| release(tag));
+    let found = pod::image_release(image);
     if found.is_none() {
         findings.warn(format!(
             "the tag of {image} names no release, so kube-proxy's version was not checked"
@@ -51,6 +42,7 @@ pub fn check_mode(
     findings: &mut Findings,
 ) {
     let gate = config.feature_gate("NFTablesProxyMode");
+    let ipvs_gate = config.feature_gate("KubeProxyIPVS");
     match (mode, minor_of(image, findings)) {
         ("nftables", Some(..29)) => findings.refuse(
             CHECK,
@@ -61,6 +53,17 @@ pub fn check_mode(
             CHECK,
             format!("nftables mode is behind a feature gate that is off in {image}"),
             "Set featureGates.NFTablesProxyMode in kube-proxy's ConfigMap, or upgrade",
+        ),
+        // As KEP-5495 plans it.
+        ("ipvs", Some(43..)) => findings.refuse(
+            CHECK,
+            format!("{image} has no IPVS mode"),
+            "Use nftables mode",
+        ),
+        ("ipvs", Some(minor @ 37..)) if !ipvs_gate.unwrap_or(minor < 40) => findings.refuse(
+            CHECK,
+            format!("IPVS mode is behind a feature gate that is off in {image}"),
+            "Set featureGates.KubeProxyIPVS in kube-proxy's ConfigMap, or use nftables mode",
         ),
         ("ipvs", Some(35..)) => findings.warn("IPVS mode is deprecated since Kubernetes 1.35"),
         _ => {}
@@ -88,6 +91,27 @@ pub fn check_mode(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ipvs_goes_by_the_release_and_its_gate() {
+        for (minor, gate, refusals, warnings) in [
+            (34, "null", 0, 0),
+            (36, "false", 0, 1),
+            (39, "null", 0, 1),
+            (37, "false", 1, 0),
+            (40, "null", 1, 0),
+            (42, "true", 0, 1),
+            (43, "true", 1, 0),
+        ] {
+            let text =
+                format!("kind: KubeProxyConfiguration\nfeatureGates: {{KubeProxyIPVS: {gate}}}");
+            let (config, mut findings) = (ProxyConfig::parse(&text).unwrap(), Findings::default());
+            let image = format!("kube-proxy:v1.{minor}.0");
+            check_mode("ipvs", &image, &config, &[], &mut findings);
+            let found = (findings.refusals.len(), findings.warnings.len());
+            assert_eq!(found, (refusals, warnings), "{image} {gate}");
+        }
+    }
 
     #[test]
     fn an_image_is_held_to_the_skew_policy() {

@@ -1,6 +1,7 @@
 //! Filling a snapshot from the API server.
 
 mod neighbours;
+mod services;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -49,6 +50,16 @@ fn all(api: &Api, cluster: &mut Snapshot, kind: Kind, namespace: &str) -> Result
     } else {
         |_: &mut Value| {}
     };
+    insert_all(api, cluster, kind, namespace, slim)
+}
+
+fn insert_all(
+    api: &Api,
+    cluster: &mut Snapshot,
+    kind: Kind,
+    namespace: &str,
+    slim: fn(&mut Value),
+) -> Result<()> {
     for object in api.list(&kind.collection(namespace), &[], slim)? {
         let target = kind.at(object.namespace(), object.name());
         if cluster.get(&target).is_none() {
@@ -59,12 +70,12 @@ fn all(api: &Api, cluster: &mut Snapshot, kind: Kind, namespace: &str) -> Result
 }
 
 /// Most of the bytes of a large cluster's pods and nodes are in fields that nothing here reads.
-/// Of the managed fields, only when each label was written matters.
+/// Of the managed fields, only when the metadata was written matters.
 pub fn slim(object: &mut Value) {
     let writers = object.pointer_mut("/metadata/managedFields");
     for writer in writers.and_then(Value::as_array_mut).into_iter().flatten() {
-        let labels = take(writer, "/fieldsV1/f:metadata", "f:labels");
-        *writer = json!({"time": writer["time"], "fieldsV1": {"f:metadata": {"f:labels": labels}}});
+        let metadata = take(writer, "/fieldsV1", "f:metadata");
+        *writer = json!({"time": writer["time"], "fieldsV1": {"f:metadata": metadata}});
     }
     take(object, "/status", "images");
     for list in ["/spec/containers", "/spec/initContainers"] {

@@ -2,36 +2,85 @@
 
 use anyhow::Result;
 
-use super::{all, one};
-use crate::cluster::api::Api;
-use crate::cluster::checks::replacement;
-use crate::cluster::objects::{DAEMON_SET, DEPLOYMENT, NAMESPACE, Object, POD, SERVICE};
+use super::services::slim_service;
+use super::{all, insert_all, one};
+use crate::cluster::api::{Api, Forbidden};
+use crate::cluster::checks::hazards::{balancers, dns, monitoring};
+use crate::cluster::checks::replacement::{self, calico, cilium};
+use crate::cluster::objects::{
+    CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, NAMESPACE, Object, POD, SERVICE,
+};
 use crate::cluster::snapshot::Snapshot;
 
-/// Adds the network plugins' agents, wherever they live, with their pods and settings.
+/// Adds the network plugins' agents, wherever they live, with their pods and settings, and the
+/// Services that they must serve.
 pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
     all(api, cluster, DAEMON_SET, "")?;
     let agents: Vec<_> = replacement::agents(cluster)
-        .map(|agent| (agent.product, agent.daemon_set.namespace().to_owned()))
+        .map(|agent| (agent.product.name, agent.daemon_set.namespace().to_owned()))
         .collect();
-    for (product, namespace) in agents {
+    for (product, namespace) in &agents {
         if namespace != NAMESPACE {
-            all(api, cluster, POD, &namespace)?;
-            all(api, cluster, DEPLOYMENT, &namespace)?;
+            all(api, cluster, POD, namespace)?;
+            all(api, cluster, DEPLOYMENT, namespace)?;
         }
-        for kind in product.settings {
-            all(api, cluster, *kind, "")?;
-        }
+        let settings: &[_] = match *product {
+            name if name == cilium::PRODUCT.name => &cilium::NODE_CONFIGS,
+            name if name == calico::PRODUCT.name => &[calico::FELIX, calico::INSTALLATION],
+            _ => &[],
+        };
+        settings
+            .iter()
+            .try_for_each(|it| all(api, cluster, *it, ""))?;
     }
     let wanted: Vec<_> = replacement::agents(cluster)
         .flat_map(|agent| agent.config_maps())
         .collect();
-    wanted
-        .into_iter()
-        .try_for_each(|target| one(api, cluster, target))
+    for target in wanted {
+        let outcome = one(api, cluster, target);
+        unless_forbidden(cluster, CONFIG_MAP, outcome)?;
+    }
+    // Only then: elsewhere Calico's own API server answers for that group, and it may be down.
+    let uses_v3 = replacement::agents(cluster).any(|agent| {
+        agent.product.name == calico::PRODUCT.name && calico::felix_kind(&agent) == calico::FELIX_V3
+    });
+    if uses_v3 {
+        all_if_allowed(api, cluster, calico::FELIX_V3)?;
+    }
+    if !agents.is_empty() {
+        all_if_allowed(api, cluster, SERVICE)?;
+    }
+    Ok(())
 }
 
 /// Adds what `checks::hazards` reads.
 pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
-    all(api, cluster, SERVICE, NAMESPACE)
+    for kind in [DAEMON_SET, SERVICE, monitoring::POD_MONITOR] {
+        all_if_allowed(api, cluster, kind)?;
+    }
+    if balancers::has_metallb(cluster) {
+        all_if_allowed(api, cluster, balancers::LAYER_2)?;
+        all_if_allowed(api, cluster, balancers::BGP)?;
+    }
+    if dns::has_cache(cluster) {
+        all_if_allowed(api, cluster, dns::REDIRECT)?;
+    }
+    Ok(())
+}
+
+fn all_if_allowed(api: &Api, cluster: &mut Snapshot, kind: Kind) -> Result<()> {
+    let outcome = match kind {
+        SERVICE => insert_all(api, cluster, kind, "", slim_service),
+        _ => all(api, cluster, kind, ""),
+    };
+    unless_forbidden(cluster, kind, outcome)
+}
+
+/// A user who may not read something is told what was not checked. Any other failure is one.
+fn unless_forbidden(cluster: &mut Snapshot, kind: Kind, outcome: Result<()>) -> Result<()> {
+    if outcome.as_ref().is_err_and(|it| it.is::<Forbidden>()) {
+        cluster.forbidden.insert(kind);
+        return Ok(());
+    }
+    outcome
 }

@@ -1,8 +1,10 @@
-//! Antrea's proxy, with `proxyAll`.
+//! Antrea's proxy, with `proxyAll`. All is in one file, which the agent reads when it starts.
 
 use serde_json::Value;
 
-use super::{Agent, Product, Serving, last_written};
+use super::omission::Services;
+use super::{Agent, Product, Setup};
+use crate::cluster::checks::program::{Setting, Unreadable};
 use crate::cluster::objects::Object;
 
 const KEY: &str = "antrea-agent.conf";
@@ -11,35 +13,73 @@ pub const PRODUCT: Product = Product {
     name: "Antrea",
     container: "antrea-agent",
     helper: None,
-    config_map: None,
-    settings: &[],
-    serves,
+    config_maps: |_| Vec::new(),
+    setup,
+    varies_by_node: false,
     how_to_turn_on: "Set antreaProxy.proxyAll in antrea-agent.conf, and restart its pods",
-    has_own_route,
     how_to_route: "Set kubeAPIServerOverride in antrea-agent.conf to the API server's own address",
 };
 
-fn serves(agent: &Agent, _: &Value) -> Serving {
-    match configuration(agent) {
-        Some((config_map, settings))
-            if settings["antreaProxy"]["proxyAll"] == true
-                && settings["antreaProxy"]["enable"] != false
-                && settings["featureGates"]["AntreaProxy"] != false =>
-        {
-            Serving::Since(last_written(config_map, &["data", KEY]))
+fn setup(agent: &Agent, _: &Value) -> Result<Setup, Unreadable> {
+    let (settings, since) = configuration(agent)?;
+    let proxy = &settings["antreaProxy"];
+    let mut setup = Setup {
+        is_on: proxy["proxyAll"] == true
+            && proxy["enable"] != false
+            && settings["featureGates"]["AntreaProxy"] != false,
+        since,
+        ..Setup::default()
+    };
+    setup.omit_if(
+        !proxy.text("/serviceProxyName").is_empty(),
+        Services::All.since(
+            "antreaProxy.serviceProxyName is set",
+            "Empty it in antrea-agent.conf",
+        ),
+    );
+    let skipped = proxy.words("/skipServices").map(str::to_owned).collect();
+    setup.omissions.push(Services::Named(skipped).since(
+        "antreaProxy.skipServices lists them",
+        "Take them off that list in antrea-agent.conf",
+    ));
+    setup.omit_if(
+        proxy["proxyLoadBalancerIPs"] == false,
+        Services::BalancerAddressOutside(Vec::new()).since(
+            "antreaProxy.proxyLoadBalancerIPs is false, which leaves out their balancers' addresses",
+            "Set it to true in antrea-agent.conf",
+        ),
+    );
+    setup.omit_if(
+        proxy["disableServiceHealthCheckServer"] == true,
+        Services::HealthCheckNodePort.since(
+            "antreaProxy.disableServiceHealthCheckServer leaves their health checks to kube-proxy",
+            "Set it to false in antrea-agent.conf",
+        ),
+    );
+    let routes = agent.routes();
+    let has_route = match settings.text("/kubeAPIServerOverride") {
+        "" if settings.text("/clientConnection/kubeconfig").is_empty() => {
+            routes.by_variable(agent.program)
         }
-        _ => Serving::No,
-    }
-}
-
-fn has_own_route(agent: &Agent) -> bool {
-    configuration(agent).is_some_and(|(_, settings)| {
-        agent.avoids_the_service(settings.text("/kubeAPIServerOverride"))
-    })
+        "" => routes.by_kubeconfig(),
+        server => routes.by_url(server),
+    };
+    setup.need_route(agent, agent.program, has_route);
+    Ok(setup)
 }
 
 /// Found by its key, since older manifests put a hash in the ConfigMap's name.
-fn configuration<'a>(agent: &Agent<'a>) -> Option<(&'a Value, Value)> {
-    let read = |it: &'a Value| Some((it, crate::yaml::parse(it["data"][KEY].as_str()?).ok()?));
-    agent.own_config_maps().find_map(read)
+fn configuration(agent: &Agent) -> Result<(Value, String), Unreadable> {
+    let file = |it| Some((it, Setting::in_field(it, &["data", KEY])?));
+    let Some((config_map, file)) = agent.own_config_maps().find_map(file) else {
+        let problem = format!("found no ConfigMap with {KEY} among those that its pods mount");
+        return Err(Unreadable(problem));
+    };
+    let place = format!("{KEY} in ConfigMap {}", config_map.name());
+    let documents = crate::yaml::documents(&file.value);
+    let documents = documents.map_err(|error| Unreadable(format!("{place}: {error}")))?;
+    match documents.into_iter().next().unwrap_or_default() {
+        settings @ (Value::Object(_) | Value::Null) => Ok((settings, file.since)),
+        _ => Err(Unreadable(format!("{place} is not a YAML mapping"))),
+    }
 }

@@ -1,55 +1,78 @@
-//! kube-router's service proxy.
+//! kube-router's service proxy. It has flags only.
 
 use serde_json::Value;
 
-use super::{Agent, Product, Serving, is_true};
-use crate::cluster::objects::Object;
+use super::omission::{Services, ranges};
+use super::{Agent, Product, Setup};
+use crate::cluster::checks::program::Unreadable;
+use crate::cluster::objects::{Object, pod};
+
+pub const SKIPS_BALANCER: &str = "kube-router.io/service.skiplbips";
 
 pub const PRODUCT: Product = Product {
     name: "kube-router",
     container: "kube-router",
     helper: None,
-    config_map: None,
-    settings: &[],
-    serves,
+    config_maps: |_| Vec::new(),
+    setup,
+    varies_by_node: false,
     how_to_turn_on: "Start it with --run-service-proxy=true",
-    has_own_route,
     how_to_route: "Give kube-router a --kubeconfig or --master with the API server's own address",
 };
 
-/// The flag is true unless it is given as false.
-fn serves(agent: &Agent, _: &Value) -> Serving {
-    let last = words(agent)
-        .filter_map(|word| word.strip_prefix("--run-service-proxy"))
-        .last();
-    match last.and_then(|rest| rest.strip_prefix('=')) {
-        Some(value) if !is_true(value) => Serving::No,
-        _ => Serving::Yes,
+fn setup(agent: &Agent, _: &Value) -> Result<Setup, Unreadable> {
+    let program = agent.program;
+    let is_on = |flag, default| program.switch(flag).unwrap_or(default);
+    // Its own manifests name no tag, and so run the newest.
+    let release = pod::image_release(program.container.text("/image"));
+    let is_before = |other| release.is_some_and(|it| it < other);
+    let mut setup = Setup {
+        is_on: is_on("run-service-proxy", true),
+        ..Setup::default()
+    };
+    if !is_before((2, 8)) && is_on("strict-external-ip-validation", true) {
+        let external = ranges(program.list("service-external-ip-range"));
+        let balancers = ranges(program.list("loadbalancer-ip-range"));
+        setup.omissions.extend([
+            Services::ExternalAddressOutside(external).since(
+                "their external IPs are in no --service-external-ip-range",
+                "Give it those ranges, or --strict-external-ip-validation=false",
+            ),
+            Services::BalancerAddressOutside(balancers).since(
+                "their balancers' addresses are in no --loadbalancer-ip-range",
+                "Give it those ranges, or --strict-external-ip-validation=false",
+            ),
+        ]);
     }
-}
-
-/// A kubeconfig in a file on the node cannot be read from here, and is trusted.
-fn has_own_route(agent: &Agent) -> bool {
-    if let Some(master) = flag(agent, "--master") {
-        return agent.avoids_the_service(master);
+    let skipped = Services::BalancerAddressAndAnnotation(SKIPS_BALANCER).since(
+        "the annotation kube-router.io/service.skiplbips leaves out their balancers' addresses",
+        "Take it off those Services",
+    );
+    setup.omissions.push(skipped);
+    setup.omit_if(
+        is_before((2, 8)),
+        Services::Sctp.since("it has no SCTP before 2.8", "Upgrade kube-router"),
+    );
+    setup.omit_if(
+        !is_on("enable-ipv4", true),
+        Services::Ipv4.since("--enable-ipv4 is false", "Set it to true"),
+    );
+    setup.omit_if(
+        !is_on("enable-ipv6", is_before((2, 0))),
+        Services::Ipv6.since("--enable-ipv6 is not set", "Set it"),
+    );
+    if !is_on("nodeport-bindon-all-ip", false) {
+        setup.doubts.push(Services::NodePort.since(
+            "their node ports answer only on a node's primary address",
+            "For its other addresses, set --nodeport-bindon-all-ip",
+        ));
     }
-    let files = agent.own_config_maps().flat_map(|it| it.entries("/data"));
-    let documents = files.filter_map(|(_, text)| crate::yaml::parse(text.as_str()?).ok());
-    let mut clusters = documents.flat_map(|document| document.items("/clusters").to_vec());
-    flag(agent, "--kubeconfig").is_some()
-        && clusters.all(|it| agent.avoids_the_service(it.text("/cluster/server")))
-}
-
-fn words<'a>(agent: &Agent<'a>) -> impl Iterator<Item = &'a str> + use<'a> {
-    let given = agent
-        .container
-        .words("/command")
-        .chain(agent.container.words("/args"));
-    given.flat_map(str::split_whitespace)
-}
-
-fn flag<'a>(agent: &Agent<'a>, name: &str) -> Option<&'a str> {
-    let mut parts = words(agent).flat_map(|word| word.splitn(2, '='));
-    parts.find(|part| *part == name)?;
-    parts.next().filter(|value| !value.is_empty())
+    let flag = |name| program.flag(name).filter(|it| !it.is_empty());
+    let has_route = match (flag("master"), flag("kubeconfig")) {
+        (Some(server), _) => agent.routes().by_url(&server),
+        (None, Some(_)) => agent.routes().by_kubeconfig(),
+        (None, None) => agent.routes().by_variable(program),
+    };
+    setup.need_route(agent, program, has_route);
+    Ok(setup)
 }

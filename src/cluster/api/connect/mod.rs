@@ -1,17 +1,19 @@
 //! From a kubeconfig to a client, and its errors in words that hold no credential.
 
+mod kubeconfig;
+
 use std::error::Error;
 use std::fs::File;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use http::Uri;
+use hyper_util::client::proxy::matcher::Matcher;
 use kube::client::AuthError;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::KubeConfigOptions;
 
 const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
-const LARGEST_KUBECONFIG: u64 = 16 << 20;
 
 /// The client, and its server as `host:port`.
 pub async fn connect(
@@ -26,22 +28,17 @@ pub async fn connect(
 }
 
 async fn load(paths: &[PathBuf], context: Option<&str>) -> Result<(kube::Client, String)> {
-    let mut merged = Kubeconfig::default();
-    for path in paths {
-        merged = merged.merge(read(path)?).map_err(|error| plain(&error))?;
-    }
-    match context.or(merged.current_context.as_deref()) {
-        Some(name) if merged.contexts.iter().any(|known| known.name == name) => {}
-        Some(name) => bail!("it has no context named {name:?}"),
-        None => bail!("it has no current context; set the option context"),
-    }
-    let options = KubeConfigOptions {
-        context: context.map(str::to_owned),
-        ..Default::default()
-    };
-    let mut config = kube::Config::from_custom_kubeconfig(merged, &options)
+    let file = kubeconfig::load(paths, context)?;
+    let own_proxy = file
+        .clusters
+        .iter()
+        .find_map(|it| it.cluster.clone()?.proxy_url);
+    let mut config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
         .await
         .map_err(|error| plain(&error))?;
+    config.proxy_url = (own_proxy.or_else(|| proxy_for(&config.cluster_url)))
+        .map(|url| url.parse().context("the proxy's URL is not valid"))
+        .transpose()?;
     config.connect_timeout = Some(Duration::from_secs(10));
     config.default_retry = false;
     let authority = config.cluster_url.authority().map_or("", |it| it.as_str());
@@ -50,18 +47,21 @@ async fn load(paths: &[PathBuf], context: Option<&str>) -> Result<(kube::Client,
     Ok((client, server))
 }
 
-fn read(path: &Path) -> Result<Kubeconfig> {
-    match File::open(path).and_then(|file| file.metadata()) {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            bail!("permission denied; use become")
-        }
-        Err(error) => bail!(error),
-        Ok(file) => ensure!(
-            file.is_file() && file.len() <= LARGEST_KUBECONFIG,
-            "it is not a regular file of at most 16 MiB"
-        ),
+/// The proxy that kubectl would take from the environment. The client library holds NO_PROXY
+/// against the proxy's own address, not the server's.
+fn proxy_for(server: &Uri) -> Option<String> {
+    let variable = |name: &str| {
+        let spellings = [name.to_owned(), name.to_ascii_lowercase()].into_iter();
+        spellings.flat_map(std::env::var).find(|it| !it.is_empty())
+    };
+    let proxy = variable("HTTPS_PROXY")?;
+    let direct = variable("NO_PROXY").unwrap_or_default() + ",localhost,127.0.0.0/8,::1";
+    // The matcher takes this for all names, and Go for all addresses too.
+    if direct.split(',').any(|it| it.trim() == "*") {
+        return None;
     }
-    Kubeconfig::read_from(path).map_err(|error| plain(&error))
+    let matcher = Matcher::builder().https(&proxy).no(direct).build();
+    matcher.intercept(server).map(|_| proxy)
 }
 
 fn default_paths() -> Result<Vec<PathBuf>> {
@@ -95,7 +95,7 @@ fn plain(error: &(dyn Error + 'static)) -> anyhow::Error {
     anyhow!(explain(error))
 }
 
-/// The error with its causes. Those that quote a kubeconfig, a proxy's URL or a credential
+/// The error with its causes. Those that quote a proxy's URL or a credential
 /// plugin's output are replaced whole, since the errors around them repeat their text.
 pub fn explain(error: &(dyn Error + 'static)) -> String {
     let causes = || std::iter::successors(Some(error), |error| (*error).source());
@@ -122,13 +122,6 @@ pub fn explain(error: &(dyn Error + 'static)) -> String {
 }
 
 fn without_secrets(error: &(dyn Error + 'static)) -> Option<String> {
-    if let Some(KubeconfigError::Parse(cause)) = error.downcast_ref() {
-        let line = cause.location().map(|at| format!(" (line {})", at.line()));
-        return Some(format!(
-            "it is not a valid kubeconfig{}",
-            line.unwrap_or_default()
-        ));
-    }
     if let Some(
         kube::Error::ProxyProtocolUnsupported { .. } | kube::Error::ProxyProtocolDisabled { .. },
     ) = error.downcast_ref()

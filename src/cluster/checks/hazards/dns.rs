@@ -1,0 +1,62 @@
+//! node-local-dns on the DNS Service's address, which works only beside iptables and nftables rules.
+
+use serde_json::Value;
+
+use crate::cluster::checks::dns_cache::{self, DnsCache};
+use crate::cluster::checks::{Check, Findings, replacement, service, warn_if_forbidden};
+use crate::cluster::objects::{DAEMON_SET, Kind, Object};
+use crate::cluster::snapshot::Snapshot;
+
+pub const REDIRECT: Kind = Kind::new(
+    "CiliumLocalRedirectPolicy",
+    "cilium.io/v2",
+    "ciliumlocalredirectpolicies",
+);
+
+pub fn has_cache(cluster: &Snapshot) -> bool {
+    !dns_cache::find(cluster).is_empty()
+}
+
+pub fn check_ipvs(cluster: &Snapshot, findings: &mut Findings) {
+    for cache in dns_cache::find(cluster) {
+        findings.refuse(
+            Check::NodeLocalDns,
+            format!("{}, which IPVS mode takes too", describe(&cache)),
+            "Leave only the link-local address in its -localip and its Corefile, and point \
+             kubelet's clusterDNS at that",
+        );
+    }
+}
+
+/// Queries then go to the Service's own pods, so none fails.
+pub fn check_removal(cluster: &Snapshot, findings: &mut Findings) {
+    for cache in dns_cache::find(cluster) {
+        let is_redirected = cluster.all(REDIRECT).any(|it| redirects(it, &cache));
+        if !is_redirected && !replacement::singles_out(cluster, cache.service) {
+            findings.warn(format!(
+                "{}, so the replacement will send queries past it. Give Cilium a \
+                 CiliumLocalRedirectPolicy, Calico the annotation \
+                 projectcalico.org/natExcludeService on that Service, or Antrea the Service in \
+                 antreaProxy.skipServices; or point kubelet's clusterDNS at the link-local address.",
+                describe(&cache)
+            ));
+            warn_if_forbidden(cluster, REDIRECT, "whether one does that already", findings);
+        }
+    }
+}
+
+fn redirects(policy: &Value, cache: &DnsCache) -> bool {
+    let from = policy.at("/spec/redirectFrontend");
+    let by_name = from.text("/serviceMatcher/serviceName") == cache.service.name()
+        && from.text("/serviceMatcher/namespace") == cache.service.namespace();
+    by_name || from.text("/addressMatcher/ip").parse() == Ok(cache.address)
+}
+
+fn describe(cache: &DnsCache) -> String {
+    let daemon_set = DAEMON_SET.at(cache.daemon_set.namespace(), cache.daemon_set.name());
+    format!(
+        "node-local-dns ({daemon_set}) listens on {}, the address of the Service {}",
+        cache.address,
+        service::full_name(cache.service)
+    )
+}

@@ -1,0 +1,144 @@
+//! Cilium's kube-proxy replacement.
+
+mod settings;
+
+use serde_json::Value;
+
+use super::omission::Services;
+use super::{Agent, Obstacle, Product, Setup};
+use crate::cluster::checks::program::{Program, Unreadable, is_true, items};
+use crate::cluster::objects::Kind;
+use settings::Settings;
+
+pub const NODE_CONFIGS: [Kind; 2] = [
+    Kind::new("CiliumNodeConfig", "cilium.io/v2", "ciliumnodeconfigs"),
+    Kind::new(
+        "CiliumNodeConfig",
+        "cilium.io/v2alpha1",
+        "ciliumnodeconfigs",
+    ),
+];
+
+pub const PRODUCT: Product = Product {
+    name: "Cilium",
+    container: "cilium-agent",
+    helper: Some("cilium-operator"),
+    config_maps: |agent| {
+        let operators = agent.helpers.iter();
+        let operators = operators.map(|it| Settings::mounted(agent.cluster, *it));
+        let all: Vec<_> = operators.chain([agents_settings(agent)]).collect();
+        all.iter()
+            .flat_map(Settings::config_maps)
+            .cloned()
+            .collect()
+    },
+    setup,
+    varies_by_node: true,
+    how_to_turn_on: "Set kubeProxyReplacement=true in its chart, or in a CiliumNodeConfig \
+                     for these nodes, and restart its pods",
+    how_to_route: "Set k8sServiceHost and k8sServicePort in Cilium's chart to the API server's own address",
+};
+
+/// The init container that merges the agent's configuration.
+const BUILDER: &str = "config";
+
+fn agents_settings<'a>(agent: &Agent<'a>) -> Settings<'a> {
+    match agent.beside(BUILDER) {
+        Some(builder) => Settings::merged(agent.cluster, agent.program, builder),
+        None => Settings::mounted(agent.cluster, agent.program),
+    }
+}
+
+fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
+    let settings = agents_settings(agent);
+    let mut since = String::new();
+    let mut read = |key, default: &str| {
+        let found = settings.get(key, node)?;
+        since = found
+            .iter()
+            .map(|it| &it.since)
+            .fold(&since, Ord::max)
+            .clone();
+        Ok(found.map_or_else(|| default.to_owned(), |it| it.value))
+    };
+    let replacement = read("kube-proxy-replacement", "false")?;
+    let mut setup = Setup {
+        is_on: is_true(&replacement) || replacement.eq_ignore_ascii_case("strict"),
+        ..Setup::default()
+    };
+    setup.omit_if(
+        !read("k8s-service-proxy-name", "")?.is_empty(),
+        Services::All.since(
+            "k8s-service-proxy-name is set",
+            "Empty k8s.serviceProxyName in its chart",
+        ),
+    );
+    setup.omit_if(
+        !is_true(&read("enable-ipv4", "true")?),
+        Services::Ipv4.since("enable-ipv4 is false", "Set ipv4.enabled in its chart"),
+    );
+    setup.omit_if(
+        !is_true(&read("enable-ipv6", "true")?),
+        Services::Ipv6.since("enable-ipv6 is false", "Set ipv6.enabled in its chart"),
+    );
+    setup.omit_if(
+        !is_true(&read("enable-health-check-nodeport", "true")?),
+        Services::HealthCheckNodePort.since(
+            "enable-health-check-nodeport is false, which leaves their health checks to kube-proxy",
+            "Set nodePort.enableHealthCheck in its chart",
+        ),
+    );
+    if is_true(&read("enable-sctp", "false")?) {
+        setup.omissions.push(Services::SctpToAnotherPort.since(
+            "it cannot change the port of an SCTP packet",
+            "Make targetPort equal to port",
+        ));
+        setup.doubts.push(Services::Sctp.since(
+            "its manual lists SCTP as unsupported with the replacement",
+            "Try them on one node first",
+        ));
+    } else {
+        setup.omissions.push(Services::Sctp.since(
+            "they use SCTP and enable-sctp is not true",
+            "Set sctp.enabled in its chart",
+        ));
+    }
+    setup.since = since;
+
+    let builder = agent.beside(BUILDER);
+    let builder = builder.map(|it| (it, Settings::at_start(agent.cluster, it)));
+    let operators = agent.helpers.iter();
+    let operators = operators.map(|it| (*it, Settings::mounted(agent.cluster, *it)));
+    let own = [(agent.program, settings)].into_iter();
+    for (program, settings) in own.chain(builder).chain(operators) {
+        let has_route = has_route(agent, program, &settings, node)?;
+        setup.need_route(agent, program, has_route);
+    }
+    // The chart leaves it out only where the replacement is on for the whole cluster.
+    if let Some(waiting) = agent.beside("wait-for-kube-proxy") {
+        setup.obstacles.push(Obstacle {
+            problem: format!("{} waits for kube-proxy", agent.describe(waiting)),
+            remedy: "Set waitForKubeProxy=false in Cilium's chart".into(),
+        });
+    }
+    Ok(setup)
+}
+
+fn has_route(
+    agent: &Agent,
+    program: Program,
+    settings: &Settings,
+    node: &Value,
+) -> Result<bool, Unreadable> {
+    let read = |key| Ok(settings.get(key, node)?.unwrap_or_default().value);
+    if !read("k8s-kubeconfig-path")?.is_empty() {
+        return Ok(agent.routes().by_kubeconfig());
+    }
+    for key in ["k8s-api-server", "k8s-api-server-urls"] {
+        let urls = read(key)?;
+        if !urls.is_empty() {
+            return Ok(items(&urls).any(|url| agent.routes().by_url(url)));
+        }
+    }
+    Ok(agent.routes().by_variable(program))
+}

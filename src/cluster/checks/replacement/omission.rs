@@ -1,0 +1,96 @@
+//! The Services that a setting keeps a replacement from serving.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde_json::Value;
+
+use crate::cluster::checks::service::{
+    balancer_addresses, cluster_addresses, external_addresses, full_name,
+};
+use crate::cluster::objects::Object;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Omission {
+    pub services: Services,
+    /// To follow "since".
+    pub cause: &'static str,
+    pub remedy: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Services {
+    All,
+    /// By `namespace/name`, or by first cluster address.
+    Named(Vec<String>),
+    AnnotatedTrue(&'static str),
+    Sctp,
+    SctpToAnotherPort,
+    Ipv4,
+    Ipv6,
+    ClusterAddressIn(Vec<IpNet>),
+    ExternalAddressOutside(Vec<IpNet>),
+    BalancerAddressOutside(Vec<IpNet>),
+    BalancerAddressAndAnnotation(&'static str),
+    HealthCheckNodePort,
+    NodePort,
+}
+
+impl Services {
+    pub fn since(self, cause: &'static str, remedy: &'static str) -> Omission {
+        Omission {
+            services: self,
+            cause,
+            remedy,
+        }
+    }
+
+    pub fn include(&self, service: &Value) -> bool {
+        let ports = || service.items("/spec/ports").iter();
+        let mut sctp = ports().filter(|it| it["protocol"] == "SCTP");
+        let within = |ranges: &[IpNet], it: IpAddr| ranges.iter().any(|range| range.contains(&it));
+        match self {
+            Self::All => true,
+            Self::Named(names) => {
+                let own = [&full_name(service), service.text("/spec/clusterIP")];
+                names.iter().any(|name| own.contains(&name.as_str()))
+            }
+            Self::AnnotatedTrue(key) => service.annotation(key) == Some("true"),
+            Self::Sctp => sctp.next().is_some(),
+            Self::SctpToAnotherPort => {
+                sctp.any(|it| it["targetPort"].is_number() && it["targetPort"] != it["port"])
+            }
+            Self::Ipv4 => cluster_addresses(service).any(|it| it.is_ipv4()),
+            Self::Ipv6 => cluster_addresses(service).any(|it| it.is_ipv6()),
+            Self::ClusterAddressIn(ranges) => {
+                cluster_addresses(service).any(|it| within(ranges, it))
+            }
+            Self::ExternalAddressOutside(ranges) => {
+                external_addresses(service).any(|it| !within(ranges, it))
+            }
+            Self::BalancerAddressOutside(ranges) => {
+                balancer_addresses(service).any(|it| !within(ranges, it))
+            }
+            Self::BalancerAddressAndAnnotation(key) => {
+                service.annotation(key).is_some() && balancer_addresses(service).next().is_some()
+            }
+            Self::HealthCheckNodePort => service.at("/spec/healthCheckNodePort").is_number(),
+            Self::NodePort => ports().any(|it| it["nodePort"].is_number()),
+        }
+    }
+
+    /// Whether this is the way to hand a Service's address to a DNS cache on the node.
+    pub fn are_singled_out(&self) -> bool {
+        matches!(
+            self,
+            Self::Named(_) | Self::AnnotatedTrue(_) | Self::ClusterAddressIn(_)
+        )
+    }
+}
+
+/// What is no range holds no address.
+pub fn ranges<T: AsRef<str>>(texts: impl IntoIterator<Item = T>) -> Vec<IpNet> {
+    let parsed = texts.into_iter();
+    let parsed = parsed.map(|text| crate::ownership::Ranges::parse_one(text.as_ref().trim()));
+    parsed.filter_map(Result::ok).collect()
+}

@@ -1,0 +1,164 @@
+//! What stands between a node and a replacement that serves all of its Services.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::omission::Omission;
+use super::{Agent, Obstacle, Setup, StalePod, agents};
+use crate::cluster::checks::dns_cache::{self, DnsCache};
+use crate::cluster::checks::program::Unreadable;
+use crate::cluster::checks::{service, some_of};
+use crate::cluster::objects::Object;
+use crate::cluster::objects::scheduling::runs_on;
+use crate::cluster::snapshot::Snapshot;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Proxy {
+    #[default]
+    On,
+    Unknown,
+    Off,
+}
+
+#[derive(Default)]
+pub struct Verdict {
+    pub proxy: Proxy,
+    pub obstacles: Vec<Obstacle>,
+    /// The pod to delete, and the obstacle that this would end.
+    pub stale: Option<(StalePod, Obstacle)>,
+    pub warnings: Vec<String>,
+}
+
+pub struct Judge<'a> {
+    cluster: &'a Snapshot,
+    agents: Vec<Agent<'a>>,
+    dns_caches: Vec<DnsCache<'a>>,
+    /// Most nodes have the same settings, so the Services are gone through once for each.
+    omitted: BTreeMap<(Omission, Vec<String>), String>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(cluster: &'a Snapshot) -> Self {
+        Self {
+            cluster,
+            agents: agents(cluster).collect(),
+            dns_caches: dns_cache::find(cluster),
+            omitted: BTreeMap::new(),
+        }
+    }
+
+    /// Products run side by side, such as kube-router for BGP beside Cilium: the nearest to
+    /// serving the node is judged. A node without a name is one that has yet to join.
+    pub fn verdict(&mut self, node: &Value) -> Option<Verdict> {
+        let agents = std::mem::take(&mut self.agents);
+        let judged = agents.iter().map(|agent| {
+            let is_elsewhere = agent.ready_pod(node).is_none() && !runs_on(agent.daemon_set, node);
+            (is_elsewhere, self.of_agent(agent, node))
+        });
+        let nearest = judged.min_by_key(|(is_elsewhere, it)| {
+            (
+                *is_elsewhere,
+                it.proxy,
+                it.obstacles.len(),
+                it.stale.is_some(),
+            )
+        });
+        self.agents = agents;
+        nearest.map(|(_, verdict)| verdict)
+    }
+
+    fn of_agent(&mut self, agent: &Agent, node: &Value) -> Verdict {
+        let name = agent.product.name;
+        let mut verdict = Verdict::default();
+        let setup = agent.setup(node).unwrap_or_else(|Unreadable(why)| {
+            verdict.proxy = Proxy::Unknown;
+            verdict.obstacles.push(Obstacle {
+                problem: format!("cannot read {name}'s configuration: {why}"),
+                remedy: "Mend that. If you know that it replaces kube-proxy, skip this check"
+                    .into(),
+            });
+            Default::default()
+        });
+        if !setup.is_on && verdict.proxy == Proxy::On {
+            verdict.proxy = Proxy::Off;
+            verdict.obstacles.push(Obstacle {
+                problem: format!("{name} is not set to replace kube-proxy"),
+                remedy: agent.product.how_to_turn_on.into(),
+            });
+        }
+        verdict.obstacles.extend_from_slice(&setup.obstacles);
+        for omission @ Omission { cause, remedy, .. } in &setup.omissions {
+            if let Some(names) = self.omitted(omission, node) {
+                verdict.obstacles.push(Obstacle {
+                    problem: format!("{name} would not serve the Services {names}, since {cause}"),
+                    remedy: (*remedy).into(),
+                });
+            }
+        }
+        for doubt @ Omission { cause, remedy, .. } in &setup.doubts {
+            verdict
+                .warnings
+                .extend(self.omitted(doubt, node).map(|names| {
+                    format!(
+                        "{name} may not serve {names} as kube-proxy does, since {cause}. {remedy}."
+                    )
+                }));
+        }
+        if !node.name().is_empty() {
+            judge_pod(agent, node, &setup, &mut verdict);
+        }
+        verdict
+    }
+
+    /// A Service whose address a DNS cache holds on the node needs no proxy there.
+    fn omitted(&mut self, omission: &Omission, node: &Value) -> Option<&str> {
+        let caches = self.dns_caches.iter();
+        let cached = caches
+            .filter(|it| omission.services.are_singled_out() && runs_on(it.daemon_set, node))
+            .map(|it| service::full_name(it.service));
+        let entry = self.omitted.entry((omission.clone(), cached.collect()));
+        let names = entry.or_insert_with_key(|(_, cached)| {
+            let all = service::proxied(self.cluster);
+            let omitted = all.filter(|it| omission.services.include(it));
+            some_of(
+                omitted
+                    .map(service::full_name)
+                    .filter(|it| !cached.contains(it)),
+            )
+        });
+        Some(names.as_str()).filter(|it| !it.is_empty())
+    }
+}
+
+fn judge_pod(agent: &Agent, node: &Value, setup: &Setup, verdict: &mut Verdict) {
+    let name = agent.product.name;
+    let (namespace, daemon_set) = (agent.daemon_set.namespace(), agent.daemon_set.name());
+    let rollout = |verb| format!("kubectl -n {namespace} rollout {verb} daemonset/{daemon_set}");
+    let Some(pod) = agent.ready_pod(node) else {
+        return verdict.obstacles.push(Obstacle {
+            problem: format!("{name} has no Ready pod"),
+            remedy: format!("Wait for it, or mend it: {}", rollout("status")),
+        });
+    };
+    let (problem, by_hand) = if !agent.is_current(pod) {
+        let by_hand = format!("delete its old pods, or wait: {}", rollout("status"));
+        (format!("{name} is not rolled out"), by_hand)
+    } else if setup.is_on && agent.started(pod) < setup.since.as_str() {
+        let by_hand = format!("restart it: {}", rollout("restart"));
+        (
+            format!("{name}'s pod is older than its configuration"),
+            by_hand,
+        )
+    } else {
+        return;
+    };
+    let stale = StalePod {
+        node: node.name().to_owned(),
+        namespace: namespace.to_owned(),
+        pod: pod.name().to_owned(),
+        daemon_set: daemon_set.to_owned(),
+    };
+    let remedy = format!("Set unproxy_restart_agents, or {by_hand}");
+    verdict.stale = Some((stale, Obstacle { problem, remedy }));
+}
