@@ -39,3 +39,16 @@ def restore(remove):
 @pytest.fixture
 def switch(cluster):
     return partial(cluster.module, "kube_proxy_switch")
+
+
+@pytest.fixture
+def play(cluster):
+    """Runs a playbook, and returns all that it printed."""
+    cluster.await_kube_proxy("iptables")
+
+    def run(*words, fails=False, **variables):
+        done = cluster.playbook(*words, **variables)
+        assert done.returncode == (2 if fails else 0), done.stdout
+        return done.stdout
+
+    return run

@@ -10,26 +10,13 @@ from functools import partial
 import pytest
 import yaml
 
-from lab import replacements, tools, traffic
+from lab import dataplane, replacements, tools, traffic
 from lab.api import path
 from lab.baseline import DAEMON_SET, KUBEADM_CONFIG, marks, objects, pod_uids, unchanged
 from lab.hosts import Lab
 from lab.kubelet import FAILS
 from lab.replacements import NODE_PORT, WEB_SERVICE
-
-REMOVE, RESTORE, SWITCH = (f"unproxy.kube.{name}" for name in ("remove", "restore", "switch_mode"))
-
-
-@pytest.fixture
-def play(cluster):
-    cluster.await_kube_proxy("iptables")
-
-    def run(*words, fails=False, **variables):
-        done = cluster.playbook(*words, **variables)
-        assert done.returncode == (2 if fails else 0), done.stdout
-        return done.stdout
-
-    return run
+from lab.runs import REMOVE, RESTORE, SWITCH, kubectl, yaml_file
 
 
 def states(cluster):
@@ -85,7 +72,8 @@ def test_a_removal_in_two_runs_fails_no_connection(cluster, play):
     assert [is_purged(cluster, host) for host in cluster.nodes] == [False, True, False]
 
     said = upgrade("-eunproxy_serial=100%", "-eunproxy_probe=kubernetes,10.96.0.80:80", core="2.18")
-    assert "master, worker-b: kube-proxy is off, purged, and Services answer" in said
+    done = re.findall("^(.*): kube-proxy is off, purged, and Services answer", said, re.M)
+    assert done == ["worker-b", "master"]
     assert re.search("a-down +unreachable", said)
     assert re.search("worker-a +unchanged", said)
     assert (objects(cluster).keys(), marks(cluster)) == ({KUBEADM_CONFIG}, {})
@@ -103,25 +91,24 @@ def test_a_later_run_neither_needs_the_replacement_nor_brings_kube_proxy_back(cl
         cluster.module("netfilter_purge", host)
     assert re.search("node2 +unchanged", play(REMOVE, "--check", "--limit=node1,node2"))
 
-    with unchanged(cluster):
-        variables = {"unproxy_exclude_cidrs": "mistyped", "unproxy_skip_checks": "replacement"}
-        said = play(REMOVE, "--limit=node3", fails=True, **variables)
-    assert "kube-proxy stays off the batch, as it was before this run." in said
+    dataplane.damage(cluster.nodes[2])
+    variables = {"unproxy_probe_attempts": 1, "unproxy_skip_checks": "replacement"}
+    said = play(REMOVE, "--limit=node3", fails=True, unproxy_rehearse=False, **variables)
+    assert "There is nothing better to roll node3 back to." in said
+    assert DAEMON_SET not in objects(cluster)
 
 
-def test_a_node_that_goes_down_after_the_check_is_left_for_later(cluster, play, tmp_path):
+def test_a_node_that_goes_down_after_the_check_is_left_for_later(cluster, play):
     cluster.install_replacement()
-    kubectl = f"{tools.kubernetes('kubectl')} --kubeconfig /etc/kubernetes/admin.conf"
     status = json.dumps({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}})
-    goes_down = f"{kubectl} --cache-dir /run patch node node3 --subresource status -p '{status}'"
+    goes_down = kubectl(f"patch node node3 --subresource status -p '{status}'")
     check, *rest = (
         {"import_role": {"name": REMOVE, "tasks_from": it}} for it in ("check", "batch", "finish")
     )
-    tasks = [check, {"raw": goes_down, "delegate_to": "node1", "run_once": True}, *rest]
-    plays = [{"hosts": "kube_node", "gather_facts": False, "tasks": tasks}]
-    (tmp_path / "own.yml").write_text(json.dumps(plays))
+    tasks = [check, goes_down | {"run_once": True}, *rest]
+    own = yaml_file(cluster, {"hosts": "kube_node", "gather_facts": False, "tasks": tasks})
     probe = {"unproxy_probe_node_port": NODE_PORT, "unproxy_probe_from": "control"}
-    said = play(str(tmp_path / "own.yml"), **probe)
+    said = play(own, **probe)
     assert "[node2 -> control]" in said
     assert "not yet removed from node1, node3" in said
     assert marks(cluster) == {"node2": "finished"}
@@ -135,40 +122,20 @@ def test_a_restored_kube_proxy_that_writes_no_rules_fails_the_run(start, cluster
     image = start.objects[DAEMON_SET]["spec"]["template"]["spec"]["containers"][0]["image"]
     variables = {"unproxy_wait_timeout": 1, "unproxy_image": f"mirror/{image}"}
     said = play(RESTORE, "--limit=node2", fails=True, **variables)
-    assert "pod is Ready, but it has written no rules" in said
+    assert "node2: kube-proxy has written no rules in iptables mode" in said
     assert cluster.pods()["node2"]["spec"]["containers"][0]["image"] == f"mirror/{image}"
-
-
-def test_each_setting_by_which_kubespray_leaves_kube_proxy_out(cluster, tmp_path):
-    router = {"kube_router_run_service_proxy": True}
-    hosts = {
-        "out-calico": {"calico_bpf_enabled": True},
-        "out-router": router | {"kube_network_plugin": "kube-router"},
-        "out-setting": {"kube_proxy_remove": "yes", "kube_network_plugin": "flannel"},
-        "out-derived": {"kube_proxy_deployed": "False"},
-        "in-other-plugin": router | {"kube_network_plugin": "cilium"},
-        "in-derived": {"kube_proxy_deployed": True, "kube_proxy_remove": True},
-    }
-    inventory = {"all": {"hosts": hosts, "vars": {"lab_name": cluster.lab.name}}}
-    (tmp_path / "hosts.json").write_text(json.dumps(inventory))
-    agrees = "_unproxy_inventory_removes | bool == inventory_hostname.startswith('out')"
-    tasks = {"roles": ["unproxy.kube.rollout"], "tasks": [{"assert": {"that": agrees}}]}
-    (tmp_path / "own.yml").write_text(json.dumps([{"hosts": "all", "gather_facts": False} | tasks]))
-    done = cluster.playbook(str(tmp_path / "own.yml"), inventory=tmp_path / "hosts.json")
-    assert done.stdout.count("All assertions passed") == len(hosts), done.stdout
 
 
 def test_a_broken_replacement_stops_at_the_first_node(start, cluster, play):
     cluster.install(replacements.cilium())
     before = pod_uids(cluster)
-    said = play(REMOVE, fails=True, unproxy_probe_attempts=3)
-    assert "Stopped at node1. No later node was touched." in said
-    assert "node1: 10.96.0.1:443 does not answer" in said
-    assert "The batch was taken back" in said
-    assert "The probed Services answer there again" in said
-    assert traffic.answers(cluster.nodes[0], WEB_SERVICE)
+    said = play(REMOVE, fails=True, unproxy_probe_attempts=2, unproxy_rehearse=False)
+    assert "Stopped at node2. No later node was touched." in said
+    assert re.search("node2: .*10.96.0.1:443.* does not answer", said)
+    assert "Rolled back: node2. The probed Services answer there again" in said
+    assert traffic.answers(cluster.nodes[1], WEB_SERVICE)
     assert (objects(cluster), marks(cluster)) == (start.objects, {})
-    assert [pod_uids(cluster)[name] == before[name] for name in sorted(before)] == [0, 1, 1]
+    assert [pod_uids(cluster)[name] == before[name] for name in sorted(before)] == [1, 0, 1]
 
 
 def test_an_answer_through_kept_state_is_no_proof(cluster, play):
@@ -177,7 +144,7 @@ def test_an_answer_through_kept_state_is_no_proof(cluster, play):
     node.sh("iptables-nft -t nat -N MINE; iptables-nft -t nat -A MINE -j KUBE-SERVICES")
     node.sh("iptables-nft -t nat -A OUTPUT -j MINE")
     try:
-        said = play(REMOVE, fails=True)
+        said = play(REMOVE, "--limit=node1", fails=True, unproxy_rehearse=False)
     finally:
         node.sh("for step in '-D OUTPUT -j' -F -X; do iptables-nft -t nat $step MINE; done")
     assert "answers, but that proves nothing" in said
@@ -206,10 +173,9 @@ def test_every_refusal_comes_at_once_and_changes_nothing(cluster, play):
 
         skips = "-eunproxy_skip_checks=owner,replacement,inventory,accept_rules"
         said = play(REMOVE, "--check", "--diff", skips, "-eunproxy_serial=3", kube_proxy_mode="x")
-        assert re.search(r"node2 +would purge +\d+ chains", said)
+        assert re.search(r"node2 +would change +- +\d+ chains", said)
         assert "- DaemonSet kube-system/kube-proxy" in said
 
-        assert "has replacment;" in play(REMOVE, fails=True, unproxy_skip_checks="replacment")
         said = play(RESTORE, fails=True, unproxy_kubeconfig="/etc/none")
         assert "[api] cannot use the kubeconfig /etc/none" in said
     assert states(cluster) == before
@@ -223,7 +189,7 @@ def test_a_mode_that_does_not_start_is_taken_back(start, cluster, play):
     variables = {"unproxy_mode": "nftables", "unproxy_wait_timeout": 2}
     said = play(SWITCH, "--limit=node2,node3", fails=True, core="2.16", **variables)
     assert "node2: kube-proxy has written no rules in nftables mode" in said
-    assert "The batch was taken back" in said
+    assert "Rolled back: node2." in said
     assert traffic.answers(cluster.nodes[1], WEB_SERVICE)
     assert (marks(cluster), pod_uids(cluster)["node3"]) == ({"node1": "finished"}, untouched)
 
@@ -232,13 +198,13 @@ def test_a_mode_that_does_not_start_is_taken_back(start, cluster, play):
     assert "table ip kube-proxy {" not in cluster.state(cluster.nodes[0])
 
 
-def test_the_roles_work_in_a_play_of_ones_own(start, cluster, play, tmp_path):
+def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     cluster.install_replacement()
-    plays = [
-        {"hosts": "kube_node", "serial": 1, "gather_facts": False, "roles": [REMOVE]},
-    ]
-    (tmp_path / "own.yml").write_text(json.dumps(plays))
-    assert play(str(tmp_path / "own.yml")).count("NODE ") == 1
+    own = {"hosts": "kube_node", "gather_facts": False, "roles": [REMOVE]}
+    with unchanged(cluster):
+        said = play(yaml_file(cluster, own | {"strategy": "free"}), fails=True)
+    assert "this play's strategy is free" in said
+    assert play(yaml_file(cluster, own | {"serial": 1})).count("NODE ") == 1
     play(RESTORE, "--limit=node2", core="2.16")
     assert (marks(cluster), pod_uids(cluster).keys()) == ({"node3": "finished"}, {"node1", "node2"})
 

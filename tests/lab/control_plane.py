@@ -16,7 +16,9 @@ ADDRESS6 = "fd00:77::1"
 SERVICE_CIDR = "10.96.0.0/16"
 SERVICE_CIDR6 = "fd00:96::/112"
 PKI = "/etc/kubernetes/pki"
-CONTROLLERS = "daemonset,garbagecollector,serviceaccount,endpointslicemirroring"
+CONTROLLERS = (
+    "daemonset,garbagecollector,serviceaccount,endpointslicemirroring,replicaset,disruption"
+)
 
 
 class ControlPlane:

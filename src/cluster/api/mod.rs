@@ -32,7 +32,7 @@ pub struct Forbidden(String);
 
 /// No reply came, so another host may have better luck.
 #[derive(Debug)]
-pub struct Unreachable(String);
+pub struct Unreachable(pub String);
 
 impl fmt::Display for Forbidden {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {

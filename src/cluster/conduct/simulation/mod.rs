@@ -1,0 +1,204 @@
+//! The real decisions, driven through thousands of seeded schedules of faults.
+
+mod faults;
+mod playbook;
+mod world;
+
+use fastrand::Rng;
+
+use crate::cluster::objects::{KUBE_PROXY, NODE, Object, kubeadm, rollout};
+use crate::ownership::Mode;
+use crate::rollout::progress::Progress;
+use crate::rollout::run::Job;
+use faults::Faults;
+use playbook::{Command, Playbook};
+use world::{Pod, World};
+
+const SCHEDULES: u64 = 2000;
+
+impl Command {
+    fn reversed(self) -> Self {
+        match (self.job, self.mode) {
+            (Job::Remove, _) => Self {
+                job: Job::Restore,
+                ..self
+            },
+            (Job::Switch, Mode::Nftables) => Self {
+                mode: Mode::Iptables,
+                ..self
+            },
+            (Job::Switch, _) => Self {
+                mode: Mode::Nftables,
+                ..self
+            },
+            _ => Self {
+                job: Job::Remove,
+                ..self
+            },
+        }
+    }
+}
+
+/// Up to three runs with faults, of a change or its reverse, and then one without.
+fn schedule(seed: u64, broken_transition: Option<(Progress, Progress)>) -> Option<String> {
+    let mut dice = Rng::with_seed(seed);
+    let mut command = Command {
+        job: if dice.bool() {
+            Job::Remove
+        } else {
+            Job::Switch
+        },
+        mode: Mode::Nftables,
+        serial: ["", "2", "100%"][dice.usize(..3)],
+        rehearses: dice.bool(),
+        controls: dice.u8(..4) == 0,
+    };
+    let mut world = World::new();
+    world.broken_transition = broken_transition;
+    for name in ["a", "b", "c"] {
+        world.join(name, command.job == Job::Remove && dice.u8(..10) != 0);
+    }
+    for _ in 0..dice.u8(1..=3) {
+        disturbed_run(&mut world, command, Faults::seeded(dice.u64(..)));
+        world.now += 3600;
+        if dice.u8(..3) == 0 {
+            command = command.reversed();
+        }
+    }
+    // The last part of a switch is finished, and never undone.
+    let under_way = world.mode_in(rollout::INTERIM);
+    command.mode = under_way
+        .filter(|_| under_way == world.mode_in(KUBE_PROXY))
+        .unwrap_or(command.mode);
+    mend(&mut world, command);
+    undisturbed_run(&mut world, command);
+    world.violation.map(|it| format!("seed {seed}: {it}"))
+}
+
+fn disturbed_run(world: &mut World, command: Command, mut faults: Faults) {
+    let was_half_done = Vec::from_iter(
+        world
+            .machines
+            .keys()
+            .filter(|it| world.is_half_done(it))
+            .cloned(),
+    );
+    let mut playbook = Playbook::new(world, &mut faults, command);
+    let _ = playbook.play();
+    let Playbook {
+        run,
+        lost,
+        in_doubt,
+        id,
+        ..
+    } = playbook;
+    if faults.killed || faults.overtaken {
+        return;
+    }
+    world.require(lost || run.ended, || "the run has no end".into());
+    let is_unlocked = lost
+        || world
+            .lease
+            .as_ref()
+            .is_none_or(|it| it["spec"]["holderIdentity"] != id);
+    world.require(is_unlocked, || "the run kept its Lease".into());
+    let first_line = run.stopped.first().map_or("", String::as_str);
+    for name in Vec::from_iter(world.machines.keys().cloned()) {
+        let is_new = !was_half_done.contains(&name);
+        let is_named = match lost {
+            true => in_doubt.contains(&name) || !is_new,
+            false => first_line.split([' ', ',']).any(|it| it == name),
+        };
+        world.require(is_named || !world.is_half_done(&name), || {
+            format!("{name} is half done, and the run says: {first_line}")
+        });
+        let can_roll_back = is_new && !faults.lost_a_call && world.node(&name).is_ready();
+        let is_rolled_back =
+            world.machines[&name].has_services() || !can_roll_back || command.job == Job::Restore;
+        world.require(is_rolled_back, || {
+            format!("{name} was not rolled back: {:?}", run.stopped)
+        });
+    }
+}
+
+fn mend(world: &mut World, command: Command) {
+    for name in Vec::from_iter(world.machines.keys().cloned()) {
+        let machine = world.machines.get_mut(&name).expect("listed");
+        (machine.unreachable, machine.replacement_works) = (false, command.job != Job::Switch);
+        machine.pod.take_if(|it| it.hangs);
+        world.set_ready(&name, true);
+    }
+}
+
+fn undisturbed_run(world: &mut World, command: Command) {
+    let mut none = Faults::default();
+    let mut playbook = Playbook::new(world, &mut none, command);
+    let _ = playbook.play();
+    let run = playbook.run;
+    world.require(run.ended && run.stopped.is_empty(), || {
+        format!("the last run failed: {:?}", run.stopped)
+    });
+    let mode = match command.job {
+        Job::Remove => None,
+        Job::Restore => Some(Mode::Iptables),
+        _ => Some(command.mode),
+    };
+    let pod = mode.map(|mode| Pod {
+        daemon_set: KUBE_PROXY,
+        mode,
+        hangs: false,
+    });
+    let stray = world
+        .machines
+        .iter()
+        .find(|(_, it)| it.pod != pod || !it.rules.iter().eq(&mode));
+    let stray = stray.map(|it| format!("{it:?} is left by {command:?}"));
+    world.require(stray.is_none(), || stray.clone().unwrap_or_default());
+    let is_marked = world.objects.iter().any(|(target, it)| {
+        let has_marks =
+            it.entries("/metadata/labels").next().is_some() || it["spec"]["unschedulable"] == true;
+        target.kind == NODE && has_marks || target.name == rollout::INTERIM
+    });
+    let spec = world
+        .objects
+        .get(&kubeadm::daemon_set())
+        .map(|it| it["spec"].clone());
+    let is_as_new = spec == mode.map(|_| world::daemon_set()["spec"].take());
+    world.require(is_as_new && !is_marked && world.lease.is_none(), || {
+        format!("{command:?} leaves its marks: {:?}", run.summary)
+    });
+}
+
+#[test]
+fn every_schedule_keeps_the_guarantees_and_one_more_run_finishes() {
+    let half = |first| {
+        Vec::from_iter(
+            (first..SCHEDULES)
+                .step_by(2)
+                .filter_map(|seed| schedule(seed, None)),
+        )
+    };
+    let odd = std::thread::spawn(move || half(1));
+    let violations = [half(0), odd.join().unwrap()].concat();
+    assert!(
+        violations.is_empty(),
+        "{}: {:#?}",
+        violations.len(),
+        &violations[..violations.len().min(20)]
+    );
+}
+
+#[test]
+fn a_broken_transition_is_found() {
+    use Progress::*;
+    for broken in [
+        (Started, Finished),
+        (Unverified, Untouched),
+        (Stopping, Finished),
+    ] {
+        assert!(
+            (0..100).any(|seed| schedule(seed, Some(broken)).is_some()),
+            "{broken:?}"
+        );
+    }
+}

@@ -1,0 +1,58 @@
+"""What an operator does around a playbook on the lab cluster: task files, reports, Ctrl-C."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lab import tools
+from lab.api import Object, eventually
+from lab.cluster import Cluster
+
+REMOVE, RESTORE, SWITCH = (f"unproxy.kube.{name}" for name in ("remove", "restore", "switch_mode"))
+WAITING = "/run/waiting"
+
+
+def yaml_file(cluster: Cluster, *items: Object) -> str:
+    """Of tasks, or of plays."""
+    path = cluster.lab.folder / f"{secrets.token_hex(4)}.yml"
+    path.write_text(json.dumps(items))
+    return str(path)
+
+
+def kubectl(words: str) -> Object:
+    """A task."""
+    program = f"{tools.kubernetes('kubectl')} --kubeconfig /etc/kubernetes/admin.conf"
+    return {"raw": f"{program} --cache-dir /run/kubectl {words}", "delegate_to": "node1"}
+
+
+def command(cluster: Cluster, playbook: str, **variables: Any) -> list[str | Path]:
+    """With an inventory of its own, so that other runs may follow while it waits."""
+    inventory = cluster.inventory(**variables).rename(cluster.lab.folder / "waiting.json")
+    return [tools.ansible(), f"--inventory={inventory}", playbook]
+
+
+@contextlib.contextmanager
+def killed_after_a_batch(cluster: Cluster, playbook: str, **variables: Any) -> Iterator[None]:
+    """The body runs while the first batch is changed and not yet recorded. SIGKILL follows."""
+    waits = {
+        "raw": f"touch {WAITING}; timeout 600 sh -c 'while [ -e {WAITING} ]; do sleep .1; done'"
+    }
+    hook, witness = yaml_file(cluster, waits | {"delegate_to": "control"}), cluster.control.host
+    words = command(cluster, playbook, unproxy_after_batch=hook, **variables)
+    env = tools.ansible_environment()
+    with subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, start_new_session=True) as run:
+        try:
+            look = f"ls {WAITING} 2>/dev/null || true"
+            eventually("it waits", lambda: run.poll() is not None or witness.sh(look))
+            assert run.returncode is None
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
+            witness.run("rm", "-f", WAITING)
