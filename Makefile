@@ -37,7 +37,7 @@ demo: setup-base ## Rehearse, and remove kube-proxy from a three-node lab cluste
 
 test: ## Run all tests but test-cluster
 	$(AT_ONCE) setup dist compile-tests
-	$(AT_ONCE)=$(LANES) --keep-going --output-sync=recurse lane-namespaces lane-guests
+	$(AT_ONCE)=$(LANES) --keep-going lane-namespaces lane-guests
 
 test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWAY MACHINE (docs/testing.md)
 	$(AT_ONCE) build setup-packages setup-python setup-kubernetes
@@ -59,6 +59,7 @@ bench: setup-base ## Measure the modules and the reset playbook beside their pee
 	$(VENV)/python bench/exactness.py
 	$(VENV)/python bench/purges.py
 	$(VENV)/python bench/fleet.py
+	$(VENV)/python bench/rollout.py
 
 bench-switch: setup-base ## Count the connections that each switch of mode fails
 	$(AT_ONCE) build setup

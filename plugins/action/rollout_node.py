@@ -15,20 +15,21 @@ class ActionModule(KeptBinaryAction):
     RETURNS = ("sighting",)
 
     def act(self, task_vars: dict[str, Any]) -> Result:
-        visit, run, entry = (
-            self._task.args["visit"],
-            ledger.run(),
-            ledger.host(self._task.args["host"]),
-        )
-        if not entry:
-            return {"skipped": True, "changed": False}
-        entry.setdefault("seen", {}).pop(visit, None)
+        given, run = self._task.args, ledger.run()
+        visit, entry = given["visit"], ledger.host(given["host"])
+        seen = entry.get("seen", {})
+        is_answered = int(given.get("attempt", 0)) and not seen.get(visit, {}).get("unreachable")
         result: Result = {"skipped": True, "changed": False}
+        if not entry or is_answered:
+            return result
+        seen.pop(visit, None)
         if not run.get("ended") and visit in entry.get("ticket", {}).get("visits", []):
             result = self.attempt(task_vars, {"call": {"visit": visit, "run": run, "host": entry}})
             lost = {"error": result["msg"], "unreachable": result.pop("unreachable", False)}
-            entry["seen"][visit] = result.pop("sighting", lost)
-            result["msg"] = entry["seen"][visit]["error"] or ""
+            seen[visit] = result.pop("sighting", lost)
+            result["msg"] = seen[visit]["error"] or ""
             result.pop("failed", None)
-        ledger.write_host(entry)
+            if "attempt" in given:
+                entry["last_peer"] = self._task.delegate_to
+        ledger.write_host(entry | {"seen": seen})
         return result

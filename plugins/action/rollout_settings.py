@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ansible.errors import AnsibleActionFail, AnsibleError, AnsiblePromptNoninteractive
+from ansible.parsing.mod_args import ModuleArgsParser
 from ansible.utils.display import Display
 
 from ..plugin_utils import inventory, ledger, report_file
@@ -60,11 +61,25 @@ class ActionModule(TextAction):
         except AnsibleError:
             # Its message would quote the file, which may hold a password.
             raise AnsibleError(f"{path} is not valid YAML") from None
-        if not isinstance(tasks, list) or any(
-            not isinstance(task, dict) or "hosts" in task for task in tasks
-        ):
+        if not isinstance(tasks, list):
             raise AnsibleError(f"{path} is not a list of tasks")
+        for number, task in enumerate(tasks, 1):
+            if not self._is_task(task):
+                raise AnsibleError(f"item {number} of {path} is not a task that Ansible can load")
         return str(path)
+
+    def _is_task(self, task: object) -> bool:
+        """Once a batch has changed, a file that does not load would end the run with no rollback."""
+        if not isinstance(task, dict):
+            return False
+        if "block" in task:
+            parts = [task.get(key) or [] for key in ("block", "rescue", "always")]
+            return all(isinstance(it, list) and all(map(self._is_task, it)) for it in parts)
+        try:
+            ModuleArgsParser(task, task.get("collections") or self._task.collections).parse()
+        except AnsibleError:
+            return False
+        return True
 
 
 def _has_terminal() -> bool:

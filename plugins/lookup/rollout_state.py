@@ -34,8 +34,10 @@ class LookupModule(LookupBase):
                 return sorted(hosts, key=lambda host: host != ledger.read("api_host"))
             case ["batches"]:
                 return batches
-            case ["peer", host]:
-                return [ledger.host(host).get("ticket", {}).get("peer") or ""]
+            case ["peers", host]:
+                entry = ledger.host(host)
+                peers = entry.get("ticket", {}).get("peers", [])
+                return sorted(peers, key=lambda peer: peer != entry.get("last_peer"))
             case ["before_batch" | "after_batch" as which, host]:
                 entry = ledger.host(host)
                 is_due = entry["ticket"]["record"]["state"] in ("pending", "changing")

@@ -12,7 +12,7 @@ ARCHITECTURES = ("x86_64", "aarch64")
 NODE_MODULES = ("netfilter_purge", "ipvs_purge", "kube_proxy_info")
 CLUSTER_MODULES = ("kube_proxy_remove", "kube_proxy_switch")
 MODULES = NODE_MODULES + CLUSTER_MODULES
-# Two files are compiled. Each is the roles' private module, and also the others when called by their names.
+# Each file is a private module of the roles, and also the others when called by their names.
 BINARIES = {"rollout_node": NODE_MODULES, "rollout_cluster": CLUSTER_MODULES}
 BINARY_OF = {name: binary for binary, others in BINARIES.items() for name in (binary, *others)}
 

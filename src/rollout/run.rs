@@ -99,7 +99,8 @@ pub struct Ticket {
     pub runs_kube_proxy: bool,
     /// Its pod already has the other mode's programs hidden.
     pub pod_hides: bool,
-    pub peer: Option<String>,
+    /// The first of these hosts that answers tries its node ports.
+    pub peers: Vec<String>,
     /// The tasks that are to contact it. All others skip it.
     pub visits: Vec<Visit>,
     pub order: Order,

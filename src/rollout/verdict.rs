@@ -46,7 +46,7 @@ pub fn probes(run: &Run, ticket: &Ticket, settings: &Settings) -> Vec<Probe> {
     let mut probes = Vec::new();
     for target in targets {
         let is_node_port = target.kind == AddressKind::NodePort;
-        let peer = (is_node_port && ticket.peer.is_some()).then_some(Origin::Peer);
+        let peer = (is_node_port && !ticket.peers.is_empty()).then_some(Origin::Peer);
         for origin in [Origin::Host, Origin::Pod].into_iter().chain(peer) {
             let mut target = target.clone();
             // A network policy may keep any pod from it.

@@ -177,7 +177,7 @@ def test_every_refusal_comes_at_once_and_changes_nothing(cluster, play):
         assert "- DaemonSet kube-system/kube-proxy" in said
 
         said = play(RESTORE, fails=True, unproxy_kubeconfig="/etc/none")
-        assert "[api] cannot use the kubeconfig /etc/none" in said
+        assert "[api] node1: cannot use the kubeconfig /etc/none" in said
     assert states(cluster) == before
 
 

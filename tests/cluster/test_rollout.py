@@ -43,6 +43,7 @@ def test_bad_settings_are_refused_with_the_checks(cluster, play):
         "unproxy_skip_checks": "replacment",
         "unproxy_probe_from": "nobody",
         "unproxy_before_batch": "missing.yml",
+        "unproxy_after_batch": yaml_file(cluster, {"block": [{"no_such_module": {}}]}),
         "unproxy_pause": "confirm",
         "unproxy_report": "/missing/report.json",
     }
@@ -134,8 +135,8 @@ def test_what_the_cluster_and_its_nodes_say_stays_text(cluster, play, core):
     variables = {"unproxy_skip_checks": "owner", "core": core}
     mine = f"iptables-legacy -t nat %s '{template}'"
     cluster.nodes[1].sh(f"{mine % '-N'}; {mine % '-A'} -j KUBE-MARK-MASQ")
-    hook = {"raw": "printf '{%s6000+789}}' '{'", "register": "said"}
-    hook = yaml_file(cluster, hook, {"fail": {"msg": "{{ said.stdout }}"}})
+    hook = {"raw": "iptables-legacy -t nat -S | grep -m1 -o '..6000.*'", "register": "said"}
+    hook = yaml_file(cluster, hook, {"fail": {"msg": "{{ said.stdout | trim }}"}})
     try:
         said = play(REMOVE, "--limit=node2", fails=True, unproxy_after_batch=hook, **variables)
     finally:
@@ -168,7 +169,9 @@ def test_a_switch_that_0_1_left_half_done(start, cluster, play, mode):
     eventually("the old pods are gone", lambda: not pod_uids(cluster))
     cluster.await_rollout("kube-proxy-switch")
     assert re.search("Batch 1 of .: node2, node3\n", play(SWITCH, unproxy_mode=mode))
-    assert [synced_mode(host) for host in cluster.nodes] == [mode] * 3
+    pods = pod_uids(cluster)
+    cluster.await_rollout("kube-proxy")
+    assert ([synced_mode(host) for host in cluster.nodes], pod_uids(cluster)) == ([mode] * 3, pods)
     assert (marks(cluster), objects(cluster).keys()) == ({}, start.objects.keys())
     assert cluster.api.get(path("DaemonSet", "kube-proxy"))["spec"]["updateStrategy"][
         "rollingUpdate"

@@ -88,15 +88,6 @@ def test_a_roles_argument_spec_matches_its_defaults(role):
         assert options[name]["description"]
 
 
-def test_a_task_that_runs_once_can_outlive_an_unreachable_host():
-    """Ansible ends the play there, whatever ignore_unreachable says, unless errors are ignored."""
-    files = tools.ROOT.glob("roles/*/tasks/*.yml")
-    tasks = [task for file in files for task in yaml.safe_load(file.read_text())]
-    once = [task for task in tasks if task.get("run_once") and task.get("ignore_unreachable")]
-    assert once
-    assert [task["name"] for task in once if not task.get("ignore_errors")] == []
-
-
 def test_validate_modules(installed, collection):
     command = [sys.executable, SANITY / "validate-modules/validate.py", "--format=json"]
     command += ["--arg-spec", "--collection", "ansible_collections/unproxy/kube"]

@@ -68,16 +68,16 @@ def test_git_and_a_checkout_compile_once(lab, node, ansible, from_git, tmp_path)
         "CARGO_PROFILE_RELEASE_CODEGEN_UNITS": "16",
     }
 
-    assert "compiling netfilter_purge for x86_64" in ansible(*RESET, path=from_git, env=env)
+    assert "compiling rollout_node for x86_64" in ansible(*RESET, path=from_git, env=env)
     assert [nodes.kube_proxy_state(host) for host in fleet] == [[], [], []]
-    assert len(calls.read_text().splitlines()) == 2, "one for each module, not for each fork"
+    assert len(calls.read_text().splitlines()) == 1, "one for both modules and all forks"
     ansible("ansible-galaxy", "collection", "verify", "--offline", "unproxy.kube", path=from_git)
 
     # The cache goes by the sources, so it serves the checkout as well.
     node.run(nodes.LOAD, "1.34-nftables-nft")
     ansible(*RESET, path=tools.ROOT, env=env | {"UNPROXY_BIN": ""})
     assert nodes.kube_proxy_state(node) == []
-    assert len(calls.read_text().splitlines()) == 2
+    assert len(calls.read_text().splitlines()) == 1
 
     with open(from_git / "ansible_collections/unproxy/kube/src/lib.rs", "a") as source:
         source.write("// An edit must not be served from the cache.\n")
@@ -96,7 +96,7 @@ def test_where_nothing_can_be_compiled_both_remedies_are_given(node, ansible, fr
         cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
         said = ansible(*PURGE, path=from_git, env=cache | env, status=2)
         assert cause in said
-        assert "libexec/x86_64 has no netfilter_purge for this x86_64 host" in said
+        assert "libexec/x86_64 has no rollout_node for this x86_64 host" in said
         assert "Either install the release tarball" in said
         assert "needs Rust on the controller" in said
     assert nodes.firewall(node) == before

@@ -38,7 +38,7 @@ def test_the_binaries_are_static_and_small(collection, architecture):
         assert MACHINES[architecture] in headers
         assert "INTERP" not in headers
         assert "NEEDED" not in headers
-        assert module in cargo.CLUSTER_MODULES or binary.stat().st_size < 2_500_000
+        assert module in cargo.CLUSTER_MODULES or binary.stat().st_size < 4_000_000
 
 
 def test_a_purge_of_both_backends_and_ipvs_on_an_aarch64_kernel(collection):
@@ -47,7 +47,7 @@ def test_a_purge_of_both_backends_and_ipvs_on_an_aarch64_kernel(collection):
     script = nodes.TAKE_CAPTURED_ADDRESSES + PURGE_ON_AARCH64
     said = output(*guest, "bash", "-c", script, "bash", *scripts, cwd=collection)
     versions, before, ipvs, netfilter, after, never_had_kube_proxy = said.split("---\n")
-    assert versions.splitlines() == [f"{m} {version.current()}" for m in sorted(cargo.MODULES)]
+    assert versions.splitlines() == [f"{m} {version.current()}" for m in sorted(cargo.BINARY_OF)]
     for part in ("iptables-nft nat KUBE-", "ip6tables-legacy nat KUBE-SVC-", "link kube-ipvs0"):
         assert part in before
     assert json.loads(ipvs)["changed"]

@@ -301,6 +301,7 @@ impl Session<'_> {
 
     /// Best is a host of another batch, since the node's own batch may fail with it.
     pub(super) fn choose_peers(&mut self) {
+        const MOST_PEERS: usize = 3;
         let is_up = |it: &&Member| !it.is(State::Unreachable) && !it.is(State::NotReady);
         let up: Vec<_> = self
             .members
@@ -310,17 +311,18 @@ impl Session<'_> {
             .collect();
         for batch in &self.reply.batches {
             let batch: Names = batch.iter().cloned().collect();
-            let outside = up
-                .iter()
-                .chain(&self.run.peers)
-                .find(|it| !batch.contains(*it));
+            let all = || up.iter().chain(&self.run.peers);
+            let outside = Vec::from_iter(all().filter(|it| !batch.contains(*it)).take(MOST_PEERS));
             for Member { host, settings } in self
                 .members
                 .iter_mut()
                 .filter(|it| batch.contains(&it.host.name))
             {
                 let inside = batch.iter().find(|it| **it != host.name);
-                host.ticket.peer = settings.probe_from.as_ref().or(outside).or(inside).cloned();
+                host.ticket.peers = match &settings.probe_from {
+                    Some(given) => vec![given.clone()],
+                    None => outside.iter().copied().chain(inside).cloned().collect(),
+                };
             }
         }
     }

@@ -57,11 +57,7 @@ impl Session<'_> {
             .unwrap_or_default();
         self.issue_tickets(&cluster)?;
         for member in &mut self.members {
-            member
-                .host
-                .ticket
-                .peer
-                .clone_from(&member.settings.probe_from);
+            member.host.ticket.peers = Vec::from_iter(member.settings.probe_from.clone());
             if member.node(&cluster).is_some_and(|it| !it.is_ready()) {
                 member.settle(State::NotReady);
                 continue;
@@ -70,7 +66,7 @@ impl Session<'_> {
             ticket.visits = vec![Visit::Check];
             ticket
                 .visits
-                .extend(ticket.peer.is_some().then_some(Visit::PeerCheck));
+                .extend((!ticket.peers.is_empty()).then_some(Visit::PeerCheck));
         }
         Ok(())
     }

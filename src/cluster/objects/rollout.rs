@@ -66,31 +66,41 @@ impl Rollout {
         }
     }
 
-    /// The pods that differ from the unfenced template only by the fence, which a pod never has:
-    /// the DaemonSet controller replaces its node affinity. With them, that template's revision.
+    /// The pods that differ from kubeadm's template only by our edits, and that template's revision.
+    /// They need no restart: a pod never has the DaemonSet's node affinity, and the volume that
+    /// hides programs is empty once its ConfigMap is gone.
     pub fn pods_to_keep<'a>(
         daemon_set: &Value,
         revisions: &'a [Value],
         pods: &'a [Value],
     ) -> Option<(&'a str, Vec<&'a Value>)> {
-        let revision_of = |daemon_set: &Value| {
-            let is_it = |revision: &&Value| {
-                let mut template = revision.at("/data/spec/template").clone();
-                take(&mut template, "", "$patch");
-                pod::belongs_to(revision, KUBE_PROXY) && template == daemon_set["spec"]["template"]
-            };
-            revisions.iter().find(is_it)?.label(REVISION)
+        let template_of = |revision: &Value| {
+            let mut template = revision.at("/data/spec/template").clone();
+            take(&mut template, "", "$patch");
+            template
         };
-        let mut plain = daemon_set.clone();
-        hiding::set(&mut plain, &[]);
-        let fenced = revision_of(&plain)?;
-        [REMOVAL, SWITCH]
+        let without_our_edits = |template: Value| {
+            let mut plain = daemon_set.clone();
+            plain["spec"]["template"] = template;
+            REMOVAL.unfence(&mut plain);
+            SWITCH.unfence(&mut plain);
+            plain["spec"]["template"].take()
+        };
+        let plain = without_our_edits(daemon_set["spec"]["template"].clone());
+        let own = revisions
             .iter()
-            .for_each(|it| it.unfence(&mut plain));
-        let unfenced = revision_of(&plain).filter(|it| *it != fenced)?;
-        let is_alike =
-            |it: &&Value| pod::belongs_to(it, KUBE_PROXY) && it.label(REVISION) == Some(fenced);
-        Some((unfenced, pods.iter().filter(is_alike).collect()))
+            .filter(|it| pod::belongs_to(it, KUBE_PROXY));
+        let alike = own.filter(|it| without_our_edits(template_of(it)) == plain);
+        let (unedited, edited): (Vec<_>, Vec<_>) = alike.partition(|it| template_of(it) == plain);
+        let is_edited = |pod: &Value| {
+            edited
+                .iter()
+                .any(|it| it.label(REVISION) == pod.label(REVISION))
+        };
+        let pods = pods
+            .iter()
+            .filter(|it| pod::belongs_to(it, KUBE_PROXY) && is_edited(it));
+        Some((unedited.first()?.label(REVISION)?, pods.collect()))
     }
 
     pub fn fences(self, daemon_set: &Value) -> bool {

@@ -1,5 +1,7 @@
 """Ansible's way into the hosts of lab/hosts.py."""
 
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -49,8 +51,7 @@ class Connection(ConnectionBase):
         return done.returncode, done.stdout, done.stderr
 
     def put_file(self, in_path: str, out_path: str) -> None:
-        with open(in_path, "rb") as source:
-            self._copy("/bin/sh", "-c", 'cat >"$1"', "sh", out_path, stdin=source)
+        self._copy("/bin/sh", "-c", 'cat >"$1"', "sh", out_path, input=Path(in_path).read_bytes())
 
     def fetch_file(self, in_path: str, out_path: str) -> None:
         Path(out_path).write_bytes(self._copy("cat", in_path))
@@ -66,4 +67,14 @@ class Connection(ConnectionBase):
             command = Lab(self.get_option("lab")).host(self.get_option("host")).command(*words)
         except LabError as error:
             raise AnsibleConnectionFailure(str(error)) from error
-        return subprocess.run(command, capture_output=True, check=False, **options)
+        before = _cpu_of_children()
+        done = subprocess.run(command, capture_output=True, check=False, **options)
+        if usage := os.environ.get("UNPROXY_LAB_USAGE"):
+            # For bench/rollout.py: the host's CPU seconds, and the bytes that it was sent.
+            with open(usage, "a") as log:
+                print(_cpu_of_children() - before, len(options.get("input", b"")), file=log)
+        return done
+
+
+def _cpu_of_children() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
