@@ -41,8 +41,8 @@ RETURN = r"""
 removed:
   description:
     - How many objects of each kind were removed, or in check mode would be.
-    - The kinds are C(ipvs_services), C(devices), C(addresses) and C(ipsets). One with no object
-      is left out.
+    - The kinds are C(ipvs_services), C(devices), C(addresses), C(ipsets),
+      C(connection_routes) and C(connection_tables). One with no object is left out.
   returned: success, and after a failure that changed something
   type: dict
   sample: {ipvs_services: 42}

@@ -26,6 +26,12 @@ attributes:
     description: Changes nothing.
     support: full
 options:
+  keep_connections:
+    description:
+      - Judge as a purge with this option would. The routes and tables that connections carried over
+        from IPVS still need are then in RV(kept), and not in RV(found).
+    type: bool
+    default: false
   kubelet:
     description:
       - Count kubelet's chains as something to remove.

@@ -28,7 +28,7 @@ options:
     default: false
   conntrack:
     description:
-      - Which flows to the removed frontends are deleted.
+      - Which flows to the removed Services are deleted.
       - V(all) also breaks TCP connections that were opened through kube-proxy.
     type: str
     choices: [udp, all, none]
@@ -88,7 +88,8 @@ removed:
   description:
     - How many objects of each kind were removed, or in check mode would be.
     - The kinds are C(chains), C(hooks), C(rules), C(nftables_tables), C(ipsets), C(counters),
-      C(flows), C(saved_lines) and C(sysctls). One with no object is left out.
+      C(flows), C(saved_lines), C(sysctls), C(connection_routes) and C(connection_tables). One with
+      no object is left out.
   returned: success, and after a failure that changed something
   type: dict
   sample: {chains: 104, hooks: 26}

@@ -1,5 +1,6 @@
 //! IPVS virtual services, through generic netlink. There is no flush here.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use nix::sys::socket::SockProtocol;
 
 use super::netlink::{ACK, Attributes, DUMP, Requests, Socket};
 use super::{family_from, family_number, ip_at, unless_missing};
-use crate::model::{Family, Portal, VirtualService};
+use crate::model::{Family, Portal, SCTP, TCP, VirtualService};
 
 const PROC_FILE: &str = "/proc/net/ip_vs";
 const DELETE_SERVICE: [u8; 4] = [3, 1, 0, 0];
@@ -57,26 +58,41 @@ pub fn list() -> Result<Vec<VirtualService>> {
     Ok(services)
 }
 
-/// Where each established TCP connection was addressed to.
-pub fn established() -> Result<Vec<Portal>> {
-    let table = unless_missing(std::fs::read_to_string("/proc/net/ip_vs_conn"))?;
-    let portal = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let &["TCP", _, _, address, port, _, _, "ESTABLISHED", ..] = fields.as_slice() else {
-            return None;
-        };
-        let short = || Some(IpAddr::V4(u32::from_str_radix(address, 16).ok()?.into()));
-        Some(Portal {
-            address: address.parse().ok().or_else(short)?,
-            protocol: crate::model::TCP,
-            port: u16::from_str_radix(port, 16).ok()?,
-        })
+/// How many established connections each service has, for those that have any. IPVS's own list of
+/// connections would take quadratic time to read.
+pub fn established() -> Result<BTreeMap<Portal, usize>> {
+    let mut counts = BTreeMap::new();
+    let mut service = None;
+    let table = unless_missing(File::open(PROC_FILE))?;
+    for line in table.into_iter().flat_map(|it| BufReader::new(it).lines()) {
+        match (&line?.split_whitespace().collect::<Vec<_>>()[..], service) {
+            (["->", _, _, _, active, _], Some(portal)) if *active != "0" => {
+                *counts.entry(portal).or_default() += active.parse::<usize>()?;
+            }
+            (["->", ..], _) => {}
+            (words, _) => service = listed_service(words),
+        }
+    }
+    Ok(counts)
+}
+
+/// From a line such as `TCP 0A600001:01BB rr`.
+fn listed_service(words: &[&str]) -> Option<Portal> {
+    let protocol = match *words.first()? {
+        "TCP" => TCP,
+        "SCTP" => SCTP,
+        _ => return None,
     };
-    Ok(table
-        .unwrap_or_default()
-        .lines()
-        .filter_map(portal)
-        .collect())
+    let (address, port) = words.get(1)?.rsplit_once(':')?;
+    let address = match address.strip_prefix('[') {
+        Some(address) => address.strip_suffix(']')?.parse().ok()?,
+        None => IpAddr::V4(u32::from_str_radix(address, 16).ok()?.into()),
+    };
+    Some(Portal {
+        address,
+        protocol,
+        port: u16::from_str_radix(port, 16).ok()?,
+    })
 }
 
 /// Their real servers go with them.

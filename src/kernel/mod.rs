@@ -15,14 +15,16 @@ pub mod nat;
 pub mod netlink;
 pub mod nfacct;
 pub mod nftables;
+pub mod own_table;
 pub mod process;
 pub mod route;
+pub mod sockets;
 mod sockopt;
 pub mod sysctl;
-pub mod temporary_table;
 pub mod tracked;
 pub mod xtables;
 
+use std::net::IpAddr;
 use std::{fmt, io};
 
 use nix::libc;
@@ -31,6 +33,8 @@ use crate::model::Family;
 
 pub use extension::SetNames;
 pub use sockopt::namespace_id;
+
+const CREATE: u16 = libc::NLM_F_CREATE as u16;
 
 /// Someone else is changing or holding the object. Looking again may succeed.
 #[derive(Debug)]
@@ -97,9 +101,16 @@ fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 }
 
 /// The address at the start of `bytes`.
-pub fn ip_at(family: Family, bytes: &[u8]) -> Option<std::net::IpAddr> {
+pub fn ip_at(family: Family, bytes: &[u8]) -> Option<IpAddr> {
     match family {
         Family::Ip => bytes_at::<4>(bytes, 0).map(Into::into),
         Family::Ip6 => bytes_at::<16>(bytes, 0).map(Into::into),
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
     }
 }

@@ -12,6 +12,14 @@ pub fn release() -> String {
         .unwrap_or_default()
 }
 
+pub fn is_at_least(wanted: [u32; 2]) -> bool {
+    let release = release();
+    let numbers = release
+        .split(['.', '-'])
+        .map_while(|it| it.parse::<u32>().ok());
+    numbers.ge(wanted)
+}
+
 /// True only where it is certain that the module is neither loaded nor built in.
 pub fn is_unloaded(module: &str) -> bool {
     BUILT_IN

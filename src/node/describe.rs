@@ -26,6 +26,8 @@ pub mod kind {
     pub const ADDRESSES: &str = "addresses";
     pub const SAVED_LINES: &str = "saved_lines";
     pub const SYSCTLS: &str = "sysctls";
+    pub const CONNECTION_ROUTES: &str = "connection_routes";
+    pub const CONNECTION_TABLES: &str = "connection_tables";
 
     pub fn of_rule_in(chain: &Chain) -> &'static str {
         if chain.is_built_in() { HOOKS } else { RULES }
@@ -139,7 +141,7 @@ pub fn section(lines: &mut Vec<String>, title: &str, removed: Vec<String>) {
     }
 }
 
-fn abridged(lines: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+pub fn abridged(lines: impl ExactSizeIterator<Item = String>) -> Vec<String> {
     let rest = lines
         .len()
         .checked_sub(MOST_LISTED)

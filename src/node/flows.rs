@@ -16,7 +16,8 @@ use super::files;
 use super::observe::look;
 use super::retry::while_busy;
 use crate::ansible::Report;
-use crate::kernel::{self, conntrack, modules, unless_missing};
+use crate::kernel::conntrack::{self, Flow};
+use crate::kernel::{self, modules, unless_missing};
 use crate::ownership::Policy;
 use crate::ownership::frontends::{self, FlowChoice, Frontends};
 use crate::ownership::plan::{Plan, Scope};
@@ -107,6 +108,7 @@ impl Journal {
         plan: &Plan,
         policy: &Policy,
         awaits_ipvs: bool,
+        is_spared: impl Fn(&Flow) -> bool,
         report: &mut Report,
     ) -> Result<()> {
         let Some(choice) = self.entries.conntrack else {
@@ -122,11 +124,12 @@ impl Journal {
                 ));
             }
             let is_stale = |destination| plan.still_served.is_stale(destination, &removed, policy);
-            let flows = conntrack::find(is_stale)
+            let mut flows = conntrack::find(is_stale)
                 .context("cannot list the conntrack flows")?
                 .context(
                     "this kernel has no netlink interface to conntrack; set `conntrack: none`",
                 )?;
+            flows.retain(|flow| !is_spared(flow));
             if self.check_mode {
                 report.count_removed(kind::FLOWS, flows.len());
             } else {
@@ -195,7 +198,7 @@ pub fn release_stuck(policy: &Policy) -> Result<usize> {
     let mut stuck = conntrack::find(is_served)
         .context("cannot list the conntrack flows")?
         .context("this kernel has no netlink interface to conntrack")?;
-    stuck.retain(|flow| !flow.is_translated && !flow.is_answered);
+    stuck.retain(|flow| !flow.is_translated() && !flow.is_answered());
     let mut released = 0;
     conntrack::delete(&stuck, &mut |_| released += 1).context("cannot delete a conntrack flow")?;
     Ok(released)

@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::carry::Carry;
 use super::flows::Journal;
 use super::observe::look_at_firewalls_too;
 use super::options::{
-    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_MODE, KUBELET, SERVICE_CIDRS, SHARED_CIDRS,
+    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_CONNECTIONS, KEEP_MODE, KUBELET, SERVICE_CIDRS,
+    SHARED_CIDRS,
 };
 use super::proxy::{Proxy, Status};
 use super::retry::while_busy;
@@ -34,6 +36,7 @@ pub const MODULE: Module = Module {
         EXCLUDE_CIDRS,
         SHARED_CIDRS,
         SERVICE_CIDRS,
+        KEEP_CONNECTIONS,
         KUBELET,
         hazards::NODE_ADDRESSES,
         hazards::POD_CIDRS,
@@ -100,6 +103,9 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
 
     let mut tally = Report::default();
     describe::count(node, &plan, &mut tally);
+    let keeps_connections = args.flag(KEEP_CONNECTIONS.name);
+    let unneeded = Carry::new(policy, keeps_connections, true, PATIENCE).tidy(report)?;
+    unneeded.count(&mut tally);
     let mut proxies = Vec::new();
     for proxy in proxy::running()? {
         proxies.push((proxy.status()?, proxy));
@@ -113,7 +119,7 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
     let found = describe::summary(&tally).unwrap_or("nothing".into());
     report.msg = format!("kube-proxy {running} here, and a purge would remove {found}.");
     report.set("found", tally.removed.unwrap_or_default());
-    report.set("clean", plan.is_empty());
+    report.set("clean", plan.is_empty() && unneeded.is_empty());
     report.set("running", !processes.is_empty());
     report.set("processes", processes);
 
@@ -174,10 +180,6 @@ fn sysctls() -> Result<BTreeMap<&'static str, String>> {
 /// The modes for which this kernel has the subsystem, built in or as a module.
 fn supported_modes(has_nftables: bool) -> Vec<&'static str> {
     const OLDEST_FOR_NFTABLES_MODE: [u32; 2] = [5, 13];
-    let version: Vec<u32> = modules::release()
-        .split(['.', '-'])
-        .map_while(|it| it.parse().ok())
-        .collect();
     let has_nftables = has_nftables || modules::is_loadable("nf_tables");
     let has_legacy = std::path::Path::new("/proc/net/ip_tables_names").exists()
         || modules::is_loadable("ip_tables");
@@ -189,7 +191,7 @@ fn supported_modes(has_nftables: bool) -> Vec<&'static str> {
         ),
         (
             Mode::Nftables,
-            has_nftables && version.as_slice() >= OLDEST_FOR_NFTABLES_MODE.as_slice(),
+            has_nftables && modules::is_at_least(OLDEST_FOR_NFTABLES_MODE),
         ),
     ];
     support

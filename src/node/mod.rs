@@ -1,7 +1,7 @@
 //! The node modules: observe, plan, apply, and observe again.
 
 mod apply;
-mod carry;
+pub mod carry;
 mod cni;
 mod describe;
 mod empty_mode;

@@ -39,6 +39,12 @@ pub const SERVICE_CIDRS: Opt = Opt::new(
     "[]",
     "IPVS services in these ranges are kube-proxy's, even where the evidence is gone.",
 );
+pub const KEEP_CONNECTIONS: Opt = Opt::new(
+    "keep_connections",
+    Kind::Bool,
+    "false",
+    "Connections that are open through IPVS go on through netfilter, and what they need stays.",
+);
 pub const KUBELET: Opt = Opt::new(
     "kubelet",
     Kind::Bool,

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+use super::carry::Carry;
 use super::flows::Journal;
 use super::observe::look;
 use super::options::{
-    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_MODE, KUBELET, SERVICE_CIDRS, SHARED_CIDRS,
+    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_CONNECTIONS, KEEP_MODE, KUBELET, SERVICE_CIDRS,
+    SHARED_CIDRS,
 };
 use super::retry::while_busy;
 use super::saved::SavedRules;
@@ -15,10 +17,10 @@ use super::{add_notes, apply, describe, explain_privileges, guard};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::xtables::{self, Lock};
 use crate::model::{Backend, Node};
-use crate::ownership::Policy;
 use crate::ownership::frontends::{FlowChoice, Frontends};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::saved::{Format, Known};
+use crate::ownership::{Mode, Policy};
 
 const FORCE: Opt = Opt::new(
     "force",
@@ -31,12 +33,6 @@ const WAIT_TIMEOUT: Opt = Opt::new(
     Kind::Int(0, 86_400),
     "30",
     "Seconds to wait for kube-proxy to exit, for the xtables lock, or for a busy ruleset.",
-);
-const KEEP_CONNECTIONS: Opt = Opt::new(
-    "keep_connections",
-    Kind::Bool,
-    "false",
-    "Hand the connections that are open through IPVS to netfilter, so that they go on.",
 );
 
 pub const NETFILTER_PURGE: Module = Module {
@@ -137,6 +133,7 @@ struct Purge<'a> {
     edits_saved_rules: bool,
     /// `None` where flows are no part of the job.
     journal: Option<Journal>,
+    carry: Carry<'a>,
     has_seen_saved_rules: bool,
     /// The diff of the first plan that was carried out, if only in part.
     diff: Option<Vec<String>>,
@@ -144,12 +141,15 @@ struct Purge<'a> {
 
 impl<'a> Purge<'a> {
     fn new(args: &Args, policy: &'a Policy, scope: Scope) -> Self {
+        let patience = args.seconds(WAIT_TIMEOUT.name);
+        let keeps_connections = args.flag(KEEP_CONNECTIONS.name);
         Self {
             policy,
             scope,
             check_mode: args.check_mode,
             force: args.flag(FORCE.name),
-            patience: args.seconds(WAIT_TIMEOUT.name),
+            patience,
+            carry: Carry::new(policy, keeps_connections, args.check_mode, patience),
             edits_saved_rules: false,
             journal: None,
             has_seen_saved_rules: false,
@@ -159,8 +159,11 @@ impl<'a> Purge<'a> {
 
     fn run(mut self, flows: Option<FlowChoice>, report: &mut Report) -> Result<()> {
         report.removed = Some(Default::default());
-        report.set("connections", serde_json::json!({"carried": 0, "lost": 0}));
         let outcome = self.purge(flows, report).map_err(explain_privileges);
+        if outcome.is_err() {
+            self.carry.take_back(report);
+        }
+        report.set("connections", self.carry.counts);
         let summary = describe::summary(report);
         let last_plan = outcome.map_err(|error| {
             report.diff.clear();
@@ -186,7 +189,7 @@ impl<'a> Purge<'a> {
                 format!("{done}; the ipsets that kube-proxy's rules use go with netfilter_purge.")
             }
             (true, _) => format!("{done}; kube-proxy's IPVS services go with ipvs_purge."),
-        };
+        } + &self.carry.summary();
         Ok(())
     }
 
@@ -197,6 +200,7 @@ impl<'a> Purge<'a> {
         while_busy(self.patience, || guard::check(self.policy, self.force))?;
         if self.policy.only_backend.is_none() {
             self.journal = Some(Journal::open(flows, self.check_mode, report)?);
+            self.carry.resume(report)?;
         }
         for round in 0..MOST_ROUNDS {
             let plan = while_busy(self.patience, || self.remove_rules(report))?;
@@ -206,6 +210,11 @@ impl<'a> Purge<'a> {
             }
             self.remove_the_rest(&plan, report)?;
             if self.check_mode || plan.is_empty() {
+                // On the way to IPVS mode, the host needs its masquerade until the old rules go.
+                let is_early = self.scope == Scope::Ipvs && self.policy.keep == Some(Mode::Ipvs);
+                if self.policy.only_backend.is_none() && !is_early {
+                    self.carry.tidy(report)?.report_removed(report);
+                }
                 return Ok(plan);
             }
             guard::check(self.policy, self.force)
@@ -224,6 +233,11 @@ impl<'a> Purge<'a> {
             .then(Lock::try_take)
             .and_then(Result::ok);
         let (mut seen, mut plan) = look(self.policy, self.scope)?;
+        let leaves_services = self.scope == Scope::Netfilter && plan.awaits_other_purge;
+        if leaves_services && self.carry.keep_tracking(&seen.node, &plan)? {
+            drop(seen);
+            (seen, plan) = look(self.policy, self.scope)?;
+        }
         if may_write_legacy && lock.is_none() && apply::needs_lock(&seen, &plan) {
             drop(seen);
             lock = Some(while_busy(self.patience, Lock::try_take)?);
@@ -282,21 +296,18 @@ impl<'a> Purge<'a> {
 
     /// Evidence goes last, so that a killed run can be finished.
     fn remove_the_rest(&mut self, plan: &Plan, report: &mut Report) -> Result<()> {
-        if !plan.services.is_empty() {
-            let mut open = crate::kernel::ipvs::established()?;
-            open.retain(|portal| plan.services.contains(portal));
-            let counts = serde_json::json!({"carried": 0, "lost": open.len()});
-            report.set("connections", counts);
-        }
+        let gate = self.carry.hand_over(plan, report)?;
         if !self.check_mode {
             apply::services(plan, self.policy, report)?;
         }
         if let Some(journal) = &mut self.journal {
             let awaits_ipvs = self.scope == Scope::Netfilter && plan.awaits_other_purge;
-            journal.delete_flows(plan, self.policy, awaits_ipvs, report)?;
+            let spared = |flow: &_| self.carry.spares(flow);
+            journal.delete_flows(plan, self.policy, awaits_ipvs, spared, report)?;
         }
         if !self.check_mode {
             apply::link(plan, report)?;
+            drop(gate);
             apply::sets_and_counters(plan, self.patience, report)?;
         }
         Ok(())

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::observe::look;
 use super::probe::{self, Limits};
 use super::retry::while_busy;
-use super::{explain_privileges, flows, info, options, proxy, purge};
+use super::{carry, explain_privileges, flows, info, options, proxy, purge};
 use crate::ansible::{Args, Body, Kind, Module, Opt, Report};
 use crate::model::{Portal, TCP, UDP};
 use crate::ownership::plan::Scope;
@@ -133,6 +133,13 @@ impl Visitor<'_> {
 
     fn before(&mut self) -> Result<()> {
         self.baseline()?;
+        let run = &self.call.run;
+        if let (Job::Switch, Some(new), "") = (run.job, run.mode, run.pod_cidrs.as_str())
+            && !self.check_mode
+            && let Err(error) = carry::masquerade_the_host(new, self.settings.wait_timeout)
+        {
+            self.report.warn(format!("{error:#}"));
+        }
         match self.call.run.job == Job::Remove && self.settings.rehearse {
             true => self.rehearse(),
             false => Ok(()),

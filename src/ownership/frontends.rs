@@ -25,6 +25,10 @@ impl LocalAddresses {
         Self(own.map(|address| address.net.addr()).collect())
     }
 
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.0.contains(&address)
+    }
+
     /// Whether a connection to `portal` arrives at one of the frontends.
     pub fn reaches(&self, portal: Portal, frontends: &Frontends) -> bool {
         let Portal {

@@ -7,6 +7,7 @@ mod args;
 mod bare_kernel;
 mod chains;
 mod config;
+mod connections;
 mod faults;
 mod flows;
 mod guest;

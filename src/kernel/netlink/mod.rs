@@ -155,6 +155,13 @@ impl Socket {
         Ok(())
     }
 
+    /// Has the kernel leave out of a dump what the request's header rules out. Before Linux 4.20 it
+    /// sends everything.
+    pub fn filter_dumps(&self) {
+        let (level, option) = (libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK);
+        let _ = super::sockopt::set(&self.fd, level, option, &1i32.to_ne_bytes());
+    }
+
     /// Makes room to send `wanted` bytes at once, and returns how many fit. Only root in the
     /// initial user namespace may pass the system's limit.
     pub fn make_room(&self, wanted: usize) -> Result<usize> {

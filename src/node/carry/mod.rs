@@ -1,1 +1,365 @@
-//! Open connections on leaving IPVS, handed over to netfilter.
+//! Handing the connections that are open through IPVS to netfilter. See `docs/connections.md`.
+//!
+//! Each has a conntrack entry that names its real server, but that netfilter does not act on. IPVS
+//! deletes that entry with the service, and it is then made anew as a translated one.
+
+mod entries;
+mod overlap;
+mod record;
+mod remains;
+mod tables;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::SigSet;
+use serde::Serialize;
+
+use super::describe::kind;
+use super::retry::while_busy;
+use crate::ansible::Report;
+use crate::kernel::conntrack::{self, Entry, Flow};
+use crate::kernel::link::Links;
+use crate::kernel::own_table::Temporary;
+use crate::kernel::{address, ipvs, modules, sysctl};
+use crate::model::{Family, Node, Portal, TCP, UDP, VirtualService};
+use crate::ownership::plan::Plan;
+use crate::ownership::{Mode, Policy};
+use entries::is_carried;
+pub use overlap::masquerade_the_host;
+use remains::Remains;
+
+/// The pause and the record grow with their number.
+const MOST_CONNECTIONS: usize = 250_000;
+/// The first whose tables can go with their process.
+const OLDEST_KERNEL: [u32; 2] = [5, 13];
+const EXPIRES_WITH_SERVICE: &str = "net.ipv4.vs.expire_nodest_conn";
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Counts {
+    carried: usize,
+    lost: usize,
+}
+
+pub struct Carry<'a> {
+    policy: &'a Policy,
+    keeps_connections: bool,
+    check_mode: bool,
+    patience: Duration,
+    pub counts: Counts,
+    paused: Option<Duration>,
+    /// What this run put on the node, or in check mode would have.
+    added: Remains,
+    /// In check mode, the connections that the node does not show as carried.
+    foreseen: Vec<Entry>,
+    /// In check mode, the addresses that the node still has.
+    leaving: BTreeSet<IpAddr>,
+    /// The families of the connections that `ipvs_purge` has yet to carry.
+    awaiting: BTreeSet<Family>,
+}
+
+impl<'a> Carry<'a> {
+    pub fn new(
+        policy: &'a Policy,
+        keeps_connections: bool,
+        check_mode: bool,
+        patience: Duration,
+    ) -> Self {
+        Self {
+            policy,
+            keeps_connections,
+            check_mode,
+            patience,
+            counts: Counts::default(),
+            paused: None,
+            added: Remains::default(),
+            foreseen: Vec::new(),
+            leaving: BTreeSet::new(),
+            awaiting: BTreeSet::new(),
+        }
+    }
+
+    /// Carries the connections that a killed run left without an entry. Those whose service is
+    /// still there are IPVS's as before.
+    pub fn resume(&mut self, report: &mut Report) -> Result<()> {
+        let mut waiting = record::read(report)?;
+        if self.keeps_connections && !waiting.is_empty() {
+            let served: BTreeSet<_> = (ipvs::list()?.into_iter())
+                .filter_map(|service| match service {
+                    VirtualService::Portal(portal) => Some(portal),
+                    VirtualService::Mark(_) => None,
+                })
+                .collect();
+            waiting.retain(|entry| !served.contains(&entry.original.portal(TCP)));
+            let missing = entries::still_missing(&waiting, &flows(|it| it.protocol == TCP)?);
+            self.counts.lost += missing.displaced;
+            self.install(Remains::for_connections(
+                [].into(),
+                families(&missing.entries),
+            ))?;
+            let before = self.counts.carried;
+            self.create(&missing.entries, entries::encode(&missing.entries))?;
+            report.changed |= self.counts.carried > before;
+        }
+        if !self.check_mode {
+            record::remove()?;
+        }
+        Ok(())
+    }
+
+    /// Call before the rules go, where the IPVS services outlast them. IPVS does not keep conntrack
+    /// at work, and a masqueraded connection needs it. Returns whether it changed the ruleset.
+    pub fn keep_tracking(&mut self, node: &Node, plan: &Plan) -> Result<bool> {
+        if !self.keeps_connections || self.policy.keep.is_some() {
+            return Ok(false);
+        }
+        let mut services = plan.evidence.going(&node.services, self.policy);
+        let open = ipvs::established().context("cannot count IPVS's connections")?;
+        services.retain(|it| open.contains_key(it));
+        self.awaiting = services.iter().map(|it| Family::of(it.address)).collect();
+        if self.awaiting.is_empty() || plan.is_empty() || !modules::is_at_least(OLDEST_KERNEL) {
+            return Ok(false);
+        }
+        self.install(Remains::for_connections([].into(), self.awaiting.clone()))?;
+        Ok(!self.check_mode)
+    }
+
+    /// Call before the plan's services and addresses go; it deletes those services that have
+    /// connections. While the result lives, a new connection to IPVS waits and is not refused.
+    pub fn hand_over(&mut self, plan: &Plan, report: &mut Report) -> Result<Option<Temporary>> {
+        if plan.services.is_empty() && plan.link.is_none() && plan.addresses.is_empty() {
+            return Ok(None);
+        }
+        let going: BTreeSet<_> = plan.services.iter().copied().collect();
+        let open_at_first = established(&going)?;
+        if !self.keeps_connections {
+            self.counts.lost += open_at_first;
+            return Ok(None);
+        }
+        let gate = match self.close_gate(&going)? {
+            Ok(gate) => gate,
+            Err(obstacle) => {
+                self.lose(open_at_first, &obstacle, report);
+                return Ok(None);
+            }
+        };
+        let (udp, tcp): (Vec<_>, Vec<_>) = flows(|it| going.contains(&it))?
+            .into_iter()
+            .filter(entries::is_ipvs_flow)
+            .partition(|flow| flow.protocol == UDP);
+        let mut open = entries::of_open(tcp);
+        ensure!(
+            open.len() <= MOST_CONNECTIONS,
+            "{} connections are open through IPVS, and keep_connections carries at most \
+             {MOST_CONNECTIONS}. Run again when there are fewer, or turn it off to cut them",
+            open.len()
+        );
+        // Some may have opened or closed while the flows were listed.
+        let unseen = (open_at_first.min(established(&going)?)).saturating_sub(open.len());
+        let reason = "they are SCTP, or conntrack has no entry for them in its default zone";
+        self.lose(unseen, reason, report);
+
+        self.hold_addresses(plan, &mut open, report)?;
+        if self.check_mode {
+            self.create(&open, Vec::new())?;
+            return Ok(None);
+        }
+        // Their next packets then go to the new mode. IPVS would drop one on losing the service.
+        conntrack::delete(&udp, &mut |_| {}).context("cannot delete a conntrack flow")?;
+        if !open.is_empty() {
+            record::write(&open, report);
+            self.move_over(&open, report)?;
+            record::remove()?;
+        }
+        Ok(gate)
+    }
+
+    /// Call last. Removes what carried connections needed, but for what an open one still does.
+    /// Returns what went that was there before this run.
+    pub fn tidy(&mut self, report: &mut Report) -> Result<Remains> {
+        let mut present = while_busy(self.patience, Remains::find)?;
+        present.extend(&self.added);
+        if present.is_empty() {
+            return Ok(present);
+        }
+        let users = present.users()?;
+        let mut needed = Remains::default();
+        if self.keeps_connections {
+            let mut local: BTreeSet<_> = address::list()?.iter().map(|it| it.net.addr()).collect();
+            local.retain(|address| !self.leaving.contains(address));
+            let mut carried = std::mem::take(&mut self.foreseen);
+            // Any mode of kube-proxy keeps netfilter translating.
+            if self.policy.keep.is_some_and(|mode| mode != Mode::Userspace) {
+                carried.clear();
+            } else {
+                let found = flows(|it| it.protocol == TCP)?;
+                carried.extend(found.iter().filter(|it| is_carried(it)).map(|it| it.entry));
+            }
+            needed = present.needed_by(&users, &local, &families(&carried) | &self.awaiting);
+            needed.explain(report);
+        } else {
+            self.counts.lost += users.len();
+        }
+        if !self.check_mode {
+            present.reduce_to(&needed)?;
+        }
+        Ok(present.without(&needed).without(&self.added))
+    }
+
+    /// After a failure, removes what this run added in vain.
+    pub fn take_back(&mut self, report: &mut Report) {
+        if !self.added.is_empty()
+            && let Err(error) = self.tidy(report)
+        {
+            report.warn(format!("{error:#}; the next purge removes what is left"));
+        }
+    }
+
+    /// Whether a flow to a removed Service stays, whatever the option `conntrack` says.
+    pub fn spares(&self, flow: &Flow) -> bool {
+        let is_foreseen = self.check_mode && flow.is_open() && entries::is_ipvs_flow(flow);
+        self.keeps_connections && (is_carried(flow) || is_foreseen)
+    }
+
+    /// A sentence for the module's message, or nothing.
+    pub fn summary(&self) -> String {
+        let Counts { carried, lost } = self.counts;
+        let pause = self.paused.map_or(String::new(), |it| {
+            format!(", with a pause of {:.2} s", it.as_secs_f64())
+        });
+        match carried + lost {
+            0 => String::new(),
+            _ => format!(" Open connections: {carried} carried and {lost} lost{pause}."),
+        }
+    }
+
+    /// The inner error says why this node cannot carry connections.
+    fn close_gate(&self, going: &BTreeSet<Portal>) -> Result<Result<Option<Temporary>, String>> {
+        let too_old = || Err("that needs Linux 5.13 or later, with nftables".into());
+        if !modules::is_at_least(OLDEST_KERNEL) {
+            return Ok(too_old());
+        }
+        if going.is_empty() {
+            return Ok(Ok(None));
+        }
+        if sysctl::read(EXPIRES_WITH_SERVICE)?.is_none_or(|value| value == "0") {
+            return Ok(Err(format!("{EXPIRES_WITH_SERVICE} is 0")));
+        }
+        if self.check_mode {
+            return Ok(Ok(None));
+        }
+        let gate = Temporary::write(tables::gate(going))
+            .context("cannot hold back new connections to IPVS")?;
+        Ok(gate.map_or_else(too_old, |gate| Ok(Some(gate))))
+    }
+
+    /// A socket on the host has the Service's address as its own. All of the addresses stay local
+    /// at first, since until the device goes a new socket may take any of them.
+    fn hold_addresses(
+        &mut self,
+        plan: &Plan,
+        open: &mut Vec<Entry>,
+        report: &mut Report,
+    ) -> Result<()> {
+        let mut held = remains::leaving(plan, &address::list()?);
+        if self.check_mode {
+            self.leaving.clone_from(&held);
+        }
+        if self.policy.keep.is_none()
+            && let Some(device) = routing_replacement()?
+        {
+            let before = open.len();
+            open.retain(|entry| !held.contains(&entry.original.source.ip()));
+            let reason = format!("they start on the host, whose Services go through {device} now");
+            self.lose(before - open.len(), &reason, report);
+            held.clear();
+        }
+        self.install(Remains::for_connections(held, families(open)))
+    }
+
+    fn install(&mut self, mut wanted: Remains) -> Result<()> {
+        let present = while_busy(self.patience, Remains::find)?;
+        self.added.extend(&wanted.without(&present));
+        wanted.extend(&present);
+        if !self.check_mode {
+            wanted.install()?;
+        }
+        Ok(())
+    }
+
+    fn move_over(&mut self, open: &[Entry], report: &mut Report) -> Result<()> {
+        let busy: BTreeSet<_> = open.iter().map(|it| it.original.portal(TCP)).collect();
+        let (busy, requests) = (Vec::from_iter(busy), entries::encode(open));
+        // A hang-up or an interrupt waits until every connection has its entry again.
+        let signals = SigSet::all().thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
+        let outcome = (|| {
+            let _pause = Temporary::write(tables::pause(open))
+                .and_then(|owner| owner.context("the kernel refused the table"))
+                .context("cannot pause the open connections")?;
+            let start = Instant::now();
+            let deleted = ipvs::delete(&busy, &mut |_| report.count_removed(kind::SERVICES, 1));
+            let before = self.counts.lost;
+            self.create(open, requests)?;
+            self.paused = Some(start.elapsed());
+            deleted.context("cannot delete an IPVS service")?;
+            let stuck = std::mem::replace(&mut self.counts.lost, before) - before;
+            self.lose(stuck, "another flow has their addresses and ports", report);
+            Ok(())
+        })();
+        signals.thread_set_mask()?;
+        outcome
+    }
+
+    fn create(&mut self, wanted: &[Entry], requests: Vec<conntrack::Creation>) -> Result<()> {
+        let mut refused = 0;
+        if self.check_mode {
+            self.foreseen.extend(wanted);
+        } else {
+            refused = entries::create(requests).context("cannot create a conntrack entry")?;
+        }
+        self.counts.carried += wanted.len() - refused;
+        self.counts.lost += refused;
+        Ok(())
+    }
+
+    fn lose(&mut self, count: usize, reason: &str, report: &mut Report) {
+        self.counts.lost += count;
+        if count > 0 {
+            report.warn(format!(
+                "{count} of the connections that are open through IPVS cannot be kept: {reason}"
+            ));
+        }
+    }
+}
+
+fn families(entries: &[Entry]) -> BTreeSet<Family> {
+    entries.iter().map(|it| it.original.family()).collect()
+}
+
+fn established(services: &BTreeSet<Portal>) -> Result<usize> {
+    let mut counts = ipvs::established().context("cannot count IPVS's connections")?;
+    counts.retain(|portal, _| services.contains(portal));
+    Ok(counts.values().sum())
+}
+
+fn flows(wanted: impl Fn(Portal) -> bool) -> Result<Vec<Flow>> {
+    if conntrack::is_empty()? {
+        return Ok(Vec::new());
+    }
+    let found = conntrack::find(wanted).context("cannot list the conntrack flows")?;
+    Ok(found.unwrap_or_default())
+}
+
+/// Antrea and Calico's eBPF mode route the host's Service traffic to a device of theirs. A local
+/// route would take every new connection away from it.
+fn routing_replacement() -> Result<Option<&'static str>> {
+    let links = Links::open()?;
+    for name in ["antrea-gw0", "bpfin.cali"] {
+        if links.find(name)?.is_some() {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}

@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Socket, Type};
 
 use super::rounds::Errors;
-use crate::kernel::temporary_table::Packet;
+use crate::kernel::own_table::Packet;
 use crate::kernel::tracked::Tracked;
 use crate::model::{TCP, UDP};
 use crate::rollout::probe::{Protocol, Target};

@@ -1,5 +1,6 @@
 //! What needs IPVS, dummy devices or a stock kernel's limits.
 
+mod carry;
 mod ipvs;
 mod rehearsal;
 mod user_namespace;

@@ -1,5 +1,6 @@
 //! A private node for each test, and ways to fill, purge and inspect it.
 
+pub mod network;
 pub mod scenario;
 pub mod snapshot;
 pub mod stand_in;

@@ -31,6 +31,7 @@ pub struct Call {
 impl Call {
     pub const NFT_BATCH: u16 = 16;
     pub const IPSET_DESTROY: u16 = 6 << 8 | 3;
+    pub const FLOW_CREATE: u16 = 1 << 8;
     pub const FLOW_DELETE: u16 = 1 << 8 | 2;
 
     /// The journal's rename is the last thing before a purge's first change to the kernel.

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::ipvs;
-use crate::kernel::temporary_table::{Action, Hook, Packet, Set, TemporaryTable};
+use crate::kernel::own_table::{
+    Action, Chain, Field, Hook, Key, Packet, Set, Table, Temporary, Test,
+};
 use crate::model::Family;
 use crate::node::probe::connection::{self, Connection};
 use crate::node::probe::pods::LivePod;
@@ -25,25 +27,36 @@ const ZONES: std::ops::Range<u32> = 30_000..60_000;
 /// Where an origin's packets enter, and the sets of its tracked and untracked connections.
 struct Entrance(Hook, [Set; 2]);
 
-/// A port that the probe holds is enough to tell the host's own connections apart.
-const HOST: Entrance = Entrance(Hook::Output, sets(["host", "host-untracked"], false));
-const POD: Entrance = Entrance(Hook::Prerouting, sets(["pod", "pod-untracked"], true));
+const FIELDS: &[Field] = &[
+    Field::SourceAddress,
+    Field::DestinationAddress,
+    Field::Protocol,
+    Field::SourcePort,
+    Field::DestinationPort,
+];
 
-const fn sets(names: [&'static str; 2], has_source_address: bool) -> [Set; 2] {
+/// A port that the probe holds is enough to tell the host's own connections apart.
+const HOST: Entrance = Entrance(
+    Hook::Output,
+    sets(["host", "host-untracked"], FIELDS.split_at(1).1),
+);
+const POD: Entrance = Entrance(Hook::Prerouting, sets(["pod", "pod-untracked"], FIELDS));
+
+const fn sets(names: [&'static str; 2], fields: &'static [Field]) -> [Set; 2] {
     [
         Set {
             name: names[0],
-            has_source_address,
+            fields,
         },
         Set {
             name: names[1],
-            has_source_address,
+            fields,
         },
     ]
 }
 
 pub struct Curtain {
-    tables: Vec<TemporaryTable>,
+    tables: Temporary,
     in_ipvs: ipvs::Services,
 }
 
@@ -52,8 +65,11 @@ impl Curtain {
     pub fn draw(probes: &[Probe]) -> Result<Self> {
         let family = |probe: &Probe| Family::of(probe.target.address.ip());
         let families: BTreeSet<_> = probes.iter().map(family).collect();
+        let tables = Temporary::write(families.into_iter().map(table).collect())
+            .context("this kernel lacks nftables' nat or conntrack zones")?
+            .context("it needs Linux 5.13 or later, with nftables")?;
         Ok(Self {
-            tables: families.into_iter().map(table).collect::<Result<_>>()?,
+            tables,
             in_ipvs: ipvs::Services::find()?,
         })
     }
@@ -75,21 +91,24 @@ impl Curtain {
                 (packet, _) => from_host.extend(packet),
             }
         }
-        let hidden = [(HOST, from_host), (POD, from_pod)]
-            .map(|(Entrance(_, sets), packets)| (sets[usize::from(untracked)], packets));
-        let mut change = |how: fn(&mut TemporaryTable, Set, &[Packet]) -> Result<()>| {
-            self.tables.iter_mut().try_for_each(|table| {
-                let mut each = hidden.iter();
-                each.try_for_each(|(set, packets)| how(table, *set, packets))
-            })
+        let hidden = [(HOST, from_host), (POD, from_pod)].map(|(Entrance(_, sets), packets)| {
+            let set = sets[usize::from(untracked)];
+            (
+                set,
+                Vec::from_iter(packets.iter().map(|it| Key::of_packet(it, set))),
+            )
+        });
+        let mut change = |how: fn(&mut Temporary, Set, &[Key]) -> Result<()>| {
+            let mut each = hidden.iter();
+            each.try_for_each(|(set, keys)| how(&mut self.tables, *set, keys))
         };
 
         // The ports are ours from before they are hidden until after.
-        change(TemporaryTable::insert).context("cannot hide the probes from kube-proxy")?;
+        change(Temporary::insert).context("cannot hide the probes from kube-proxy")?;
         let mut errors = connection::try_all(&connections, timeout)?;
         let taken = self.in_ipvs.taken(probes, &connections)?;
         connections.iter().for_each(Connection::abort);
-        change(TemporaryTable::remove).context("cannot end the rehearsal's attempt")?;
+        change(Temporary::remove).context("cannot end the rehearsal's attempt")?;
 
         for position in taken {
             errors[position] = Some("only kube-proxy's IPVS service took it".into());
@@ -110,20 +129,26 @@ fn from_each_address(packet: Packet, pod: &LivePod) -> impl Iterator<Item = Pack
     })
 }
 
-fn table(family: Family) -> Result<TemporaryTable> {
+fn table(family: Family) -> Table {
     let pid = std::process::id();
-    let mut table = TemporaryTable::create(family, &format!("unproxy-rehearsal-{pid}"))?
-        .context("it needs Linux 5.13 or later, with nftables")?;
     let zone = (ZONES.start + pid % (ZONES.end - ZONES.start)) as u16;
-    let mut fill = |Entrance(hook, [tracked, untracked])| {
-        table.add_set(tracked)?;
-        table.add_set(untracked)?;
-        table.add_rule(hook, BEFORE_TRACKING, tracked, Action::Zone(zone))?;
-        table.add_rule(hook, PRIORITY, tracked, Action::KeepDestination)?;
-        table.add_rule(hook, BEFORE_TRACKING, untracked, Action::DoNotTrack)
+    let chains = |Entrance(hook, [tracked, untracked])| {
+        [
+            (BEFORE_TRACKING, tracked, Action::Zone(zone)),
+            (PRIORITY, tracked, Action::KeepDestination),
+            (BEFORE_TRACKING, untracked, Action::DoNotTrack),
+        ]
+        .map(|(priority, set, action)| Chain {
+            hook,
+            priority,
+            rules: vec![(vec![Test::In(set)], action)],
+        })
     };
-    fill(HOST)
-        .and_then(|()| fill(POD))
-        .context("this kernel lacks nftables' nat or conntrack zones")?;
-    Ok(table)
+    let sets = [HOST.1, POD.1].into_iter().flatten();
+    Table {
+        family,
+        name: format!("unproxy-rehearsal-{pid}"),
+        sets: sets.map(|it| (it, Vec::new())).collect(),
+        chains: [HOST, POD].into_iter().flat_map(chains).collect(),
+    }
 }

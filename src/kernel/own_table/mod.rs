@@ -1,0 +1,226 @@
+//! Writing small nftables tables of one's own, whole and in one transaction.
+
+mod rule;
+
+use std::io;
+
+use anyhow::{Result, ensure};
+use nix::libc;
+
+use super::CREATE;
+use super::netlink::{ACK, Requests, Socket, Writer, netfilter_header};
+use crate::model::Family;
+pub use rule::{Action, Field, Key, Packet, Set, Test, state};
+
+const SUBSYSTEM: u16 = 10;
+const NEW_TABLE: u16 = SUBSYSTEM << 8;
+const DELETE_TABLE: u16 = SUBSYSTEM << 8 | 2;
+const NEW_CHAIN: u16 = SUBSYSTEM << 8 | 3;
+const NEW_RULE: u16 = SUBSYSTEM << 8 | 6;
+const NEW_SET: u16 = SUBSYSTEM << 8 | 9;
+const NEW_ELEMENTS: u16 = SUBSYSTEM << 8 | 12;
+const DELETE_ELEMENTS: u16 = SUBSYSTEM << 8 | 14;
+const BATCH_BEGIN: u16 = 16;
+const BATCH_END: u16 = 17;
+const BATCH_HEADER: [u8; 4] = [0, 0, 0, SUBSYSTEM as u8];
+
+const LIST_ITEM: u16 = 1;
+const SET_NAME: u16 = 2;
+
+pub struct Table {
+    pub family: Family,
+    pub name: String,
+    /// Keys of the other family are passed over.
+    pub sets: Vec<(Set, Vec<Key>)>,
+    pub chains: Vec<Chain>,
+}
+
+pub struct Chain {
+    pub hook: Hook,
+    pub priority: i32,
+    pub rules: Vec<(Vec<Test>, Action)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hook {
+    Prerouting = 0,
+    Input = 1,
+    Forward = 2,
+    Output = 3,
+    Postrouting = 4,
+}
+
+/// The kernel deletes these tables when this is dropped, or the process ends in any way.
+pub struct Temporary {
+    socket: Socket,
+    tables: Vec<Table>,
+}
+
+impl Temporary {
+    /// `None` where the kernel lacks something that they need. Tables with an owner came with
+    /// Linux 5.13.
+    pub fn write(tables: Vec<Table>) -> Result<Option<Self>> {
+        const HAS_OWNER: u32 = 2;
+        Socket::ask_loading(|mut socket| {
+            commit(&mut socket, |batch| {
+                tables.iter().for_each(|it| it.encode(batch, HAS_OWNER));
+            })?;
+            Ok(Self { socket, tables })
+        })
+    }
+
+    /// Each key goes to the table of its family.
+    pub fn insert(&mut self, set: Set, keys: &[Key]) -> Result<()> {
+        self.change(NEW_ELEMENTS, CREATE, set, keys)
+    }
+
+    /// Each must be in the set.
+    pub fn remove(&mut self, set: Set, keys: &[Key]) -> Result<()> {
+        self.change(DELETE_ELEMENTS, 0, set, keys)
+    }
+
+    fn change(&mut self, kind: u16, flags: u16, set: Set, keys: &[Key]) -> Result<()> {
+        commit(&mut self.socket, |batch| {
+            for table in &self.tables {
+                table.encode_elements(batch, kind, flags, set, keys);
+            }
+        })
+    }
+}
+
+/// Takes the place of a table of the same name, with no moment between the two.
+pub fn write(table: &Table) -> Result<()> {
+    commit(&mut Socket::netfilter()?, |batch| {
+        encode_removal(batch, table.family, &table.name);
+        table.encode(batch, 0);
+    })
+}
+
+pub fn delete(family: Family, name: &str) -> Result<()> {
+    commit(&mut Socket::netfilter()?, |batch| {
+        encode_removal(batch, family, name)
+    })
+}
+
+/// Creating it first makes a missing table no error.
+fn encode_removal(batch: &mut Requests, family: Family, name: &str) {
+    push(batch, NEW_TABLE, CREATE, family, name, |_| {});
+    push(batch, DELETE_TABLE, 0, family, name, |_| {});
+}
+
+/// The first attribute of every object names its table.
+fn push(
+    batch: &mut Requests,
+    kind: u16,
+    flags: u16,
+    family: Family,
+    table: &str,
+    fill: impl FnOnce(&mut Writer),
+) {
+    const TABLE: u16 = 1;
+    let header = netfilter_header(Some(family));
+    batch.push(kind, flags | ACK, &header, |request| {
+        request.string(TABLE, table);
+        fill(request);
+    });
+}
+
+fn commit(socket: &mut Socket, fill: impl FnOnce(&mut Requests)) -> Result<()> {
+    let mut batch = Requests::one(BATCH_BEGIN, 0, &BATCH_HEADER, |_| {});
+    let empty = batch.bytes().len();
+    fill(&mut batch);
+    if batch.bytes().len() == empty {
+        return Ok(());
+    }
+    batch.push(BATCH_END, 0, &BATCH_HEADER, |_| {});
+    socket.make_room(batch.bytes().len())?;
+    let mut codes = Vec::new();
+    let complete = socket.submit(&batch, &mut |_, code| codes.push(code))?;
+    if let Some(code) = codes.iter().find(|code| **code != 0) {
+        return Err(io::Error::from_raw_os_error(*code).into());
+    }
+    ensure!(
+        complete && !codes.is_empty(),
+        "the kernel did not answer the transaction"
+    );
+    Ok(())
+}
+
+impl Table {
+    fn encode(&self, batch: &mut Requests, flags: u32) {
+        const FLAGS: u16 = 2;
+        self.create(batch, NEW_TABLE, libc::NLM_F_EXCL, |it| {
+            it.u32(FLAGS, flags)
+        });
+        for (id, (set, keys)) in (1..).zip(&self.sets) {
+            self.encode_set(batch, *set, id);
+            self.encode_elements(batch, NEW_ELEMENTS, CREATE, *set, keys);
+        }
+        for (number, chain) in (1..).zip(&self.chains) {
+            self.encode_chain(batch, chain, number);
+        }
+    }
+
+    fn create(&self, batch: &mut Requests, kind: u16, flags: i32, fill: impl FnOnce(&mut Writer)) {
+        let flags = CREATE | flags as u16;
+        push(batch, kind, flags, self.family, &self.name, fill);
+    }
+
+    fn encode_set(&self, batch: &mut Requests, set: Set, id: u32) {
+        const KEY_TYPE: u16 = 4;
+        const KEY_LENGTH: u16 = 5;
+        const ID: u16 = 10;
+        let (key_type, length) = set.key_type_and_length(self.family);
+        self.create(batch, NEW_SET, 0, |request| {
+            request.string(SET_NAME, set.name);
+            request.u32(KEY_TYPE, key_type);
+            request.u32(KEY_LENGTH, length);
+            request.u32(ID, id);
+        });
+    }
+
+    fn encode_elements(&self, batch: &mut Requests, kind: u16, flags: u16, set: Set, all: &[Key]) {
+        const ELEMENTS: u16 = 3;
+        const KEY: u16 = 1;
+        /// So few that the longest keys fit in one attribute.
+        const AT_ONCE: usize = 1000;
+        let own: Vec<_> = all.iter().filter(|it| it.family == self.family).collect();
+        // Without elements a delete would empty the set, and no chunk is empty.
+        for keys in own.chunks(AT_ONCE) {
+            push(batch, kind, flags, self.family, &self.name, |request| {
+                request.string(SET_NAME, set.name);
+                request.nested(ELEMENTS, |list| {
+                    for key in keys {
+                        list.nested(LIST_ITEM, |element| rule::value(element, KEY, &key.bytes));
+                    }
+                });
+            });
+        }
+    }
+
+    fn encode_chain(&self, batch: &mut Requests, chain: &Chain, number: u32) {
+        const NAME: u16 = 3;
+        const HOOK: u16 = 4;
+        const TYPE: u16 = 7;
+        const RULE_CHAIN: u16 = 2;
+        const RULE_EXPRESSIONS: u16 = 4;
+        let name = format!("{:?}-{number}", chain.hook).to_lowercase();
+        let is_nat = chain.rules.iter().any(|(_, action)| action.is_nat());
+        self.create(batch, NEW_CHAIN, 0, |request| {
+            request.string(NAME, &name);
+            request.string(TYPE, if is_nat { "nat" } else { "filter" });
+            request.nested(HOOK, |place| {
+                rule::numbers(place, &[chain.hook as u32, chain.priority.cast_unsigned()])
+            });
+        });
+        for (tests, action) in &chain.rules {
+            self.create(batch, NEW_RULE, libc::NLM_F_APPEND, |request| {
+                request.string(RULE_CHAIN, &name);
+                request.nested(RULE_EXPRESSIONS, |rule| {
+                    tests.iter().for_each(|it| it.encode(rule, self.family));
+                    action.encode(rule, self.family);
+                });
+            });
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! What a rule tests and does, as nftables' expressions.
+
+use std::net::{IpAddr, SocketAddr};
+
+use nix::libc;
+
+use super::LIST_ITEM;
+use crate::kernel::netlink::Writer;
+use crate::kernel::{family_number, octets};
+use crate::model::{Family, TCP};
+
+/// The first of the 32-bit registers. A longer value runs on into the next ones.
+const REGISTER: u32 = 8;
+const NETWORK_HEADER: u32 = 1;
+const TRANSPORT_HEADER: u32 = 2;
+const DATA_VALUE: u16 = 1;
+const CT_DIRECTION: u16 = 3;
+const ORIGINAL: u8 = 0;
+
+/// One direction of a connection, as its packets look at the rule's hook.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet {
+    pub protocol: u8,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+}
+
+#[derive(Clone, Copy)]
+pub enum Field {
+    SourceAddress,
+    DestinationAddress,
+    Protocol,
+    SourcePort,
+    DestinationPort,
+    /// Where the connection's first packet was addressed to.
+    OriginalAddress,
+    OriginalPort,
+}
+
+/// Two with one name, and fields of the same sizes, look different things up in the same set.
+#[derive(Clone, Copy)]
+pub struct Set {
+    pub name: &'static str,
+    pub fields: &'static [Field],
+}
+
+#[derive(Clone)]
+pub struct Key {
+    pub(super) family: Family,
+    pub(super) bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Test {
+    Tcp,
+    /// Whether it is a SYN without an ACK. Only after `Tcp`.
+    Opens(bool),
+    /// Any of these bits of `state`.
+    State(u32),
+    /// Whether netfilter translates the connection's destination.
+    DestinationNat(bool),
+    In(Set),
+}
+
+pub mod state {
+    pub const INVALID: u32 = 1;
+    pub const NEW: u32 = 8;
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Drop,
+    Masquerade,
+    /// Binds the connection to the address that it has, so that no later nat chain sees it.
+    KeepDestination,
+    /// Tracks the connection's original direction in this zone. Needs a priority below -200.
+    Zone(u16),
+    /// Needs a priority below -200.
+    DoNotTrack,
+}
+
+impl Key {
+    pub fn of_address(address: IpAddr) -> Self {
+        Self::of(address, [octets(address)])
+    }
+
+    pub fn of_socket(socket: SocketAddr) -> Self {
+        Self::of(socket.ip(), [octets(socket.ip()), port(socket)])
+    }
+
+    pub fn of_packet(packet: &Packet, set: Set) -> Self {
+        let part = |field: &Field| match field {
+            Field::SourceAddress => octets(packet.source.ip()),
+            Field::DestinationAddress | Field::OriginalAddress => octets(packet.destination.ip()),
+            Field::Protocol => vec![packet.protocol],
+            Field::SourcePort => port(packet.source),
+            Field::DestinationPort | Field::OriginalPort => port(packet.destination),
+        };
+        Self::of(packet.destination.ip(), set.fields.iter().map(part))
+    }
+
+    /// Each part fills whole registers.
+    fn of(address: IpAddr, parts: impl IntoIterator<Item = Vec<u8>>) -> Self {
+        let mut bytes = Vec::new();
+        for part in parts {
+            bytes.extend(part);
+            bytes.resize(bytes.len().next_multiple_of(4), 0);
+        }
+        let family = Family::of(address);
+        Self { family, bytes }
+    }
+}
+
+fn port(socket: SocketAddr) -> Vec<u8> {
+    socket.port().to_be_bytes().into()
+}
+
+impl Set {
+    /// The kernel only stores the type, but `nft list ruleset` cannot print a set without it.
+    pub(super) fn key_type_and_length(self, family: Family) -> (u32, u32) {
+        const BITS_PER_TYPE: u32 = 6;
+        self.fields.iter().fold((0, 0), |(all, length), field| {
+            let (data_type, size) = field.type_and_size(family);
+            let length = length + size.next_multiple_of(4);
+            (all << BITS_PER_TYPE | data_type, length)
+        })
+    }
+
+    fn look_up(self, rule: &mut Writer, family: Family) {
+        const SET: u16 = 1;
+        const SOURCE_REGISTER: u16 = 2;
+        let mut register = REGISTER;
+        for field in self.fields {
+            field.load(rule, family, register);
+            register += field.type_and_size(family).1.div_ceil(4);
+        }
+        expression(rule, "lookup", |lookup| {
+            lookup.string(SET, self.name);
+            lookup.u32(SOURCE_REGISTER, REGISTER);
+        });
+    }
+}
+
+impl Field {
+    fn type_and_size(self, family: Family) -> (u32, u32) {
+        match self {
+            Self::Protocol => (12, 1),
+            Self::SourcePort | Self::DestinationPort | Self::OriginalPort => (13, 2),
+            _ if family == Family::Ip => (7, 4),
+            _ => (8, 16),
+        }
+    }
+
+    fn load(self, rule: &mut Writer, family: Family, register: u32) {
+        const META_PROTOCOL: u32 = 16;
+        const CT_DESTINATION_PORT: u32 = 12;
+        let by_family = |ip, ip6| if family == Family::Ip { ip } else { ip6 };
+        let of_first_packet = |rule: &mut Writer, key| {
+            expression(rule, "ct", |ct| {
+                numbers(ct, &[register, key]);
+                ct.bytes(CT_DIRECTION, &[ORIGINAL]);
+            });
+        };
+        let (header, offset) = match self {
+            Self::SourceAddress => (NETWORK_HEADER, by_family(12, 8)),
+            Self::DestinationAddress => (NETWORK_HEADER, by_family(16, 24)),
+            Self::SourcePort => (TRANSPORT_HEADER, 0),
+            Self::DestinationPort => (TRANSPORT_HEADER, 2),
+            Self::Protocol => return of_numbers(rule, "meta", &[register, META_PROTOCOL]),
+            Self::OriginalAddress => return of_first_packet(rule, by_family(20, 22)),
+            Self::OriginalPort => return of_first_packet(rule, CT_DESTINATION_PORT),
+        };
+        let size = self.type_and_size(family).1;
+        of_numbers(rule, "payload", &[register, header, offset, size]);
+    }
+}
+
+impl Test {
+    pub(super) fn encode(self, rule: &mut Writer, family: Family) {
+        const CT_STATE: u32 = 0;
+        const CT_STATUS: u32 = 2;
+        const STATUS_DESTINATION_NAT: u32 = 1 << 5;
+        const TCP_FLAGS_OFFSET: u32 = 13;
+        const SYN: u8 = 0x02;
+        const SYN_AND_ACK: u8 = 0x12;
+        let mut has_bits = |key, bits: u32, wanted: bool| {
+            of_numbers(rule, "ct", &[REGISTER, key]);
+            mask(rule, &bits.to_ne_bytes());
+            compare(rule, !wanted, &[0; 4]);
+        };
+        match self {
+            Self::State(bits) => has_bits(CT_STATE, bits, true),
+            Self::DestinationNat(wanted) => has_bits(CT_STATUS, STATUS_DESTINATION_NAT, wanted),
+            Self::Tcp => {
+                Field::Protocol.load(rule, family, REGISTER);
+                compare(rule, true, &[TCP]);
+            }
+            Self::Opens(wanted) => {
+                let flags = [REGISTER, TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1];
+                of_numbers(rule, "payload", &flags);
+                mask(rule, &[SYN_AND_ACK]);
+                compare(rule, wanted, &[SYN]);
+            }
+            Self::In(set) => set.look_up(rule, family),
+        }
+    }
+}
+
+impl Action {
+    pub(super) fn is_nat(self) -> bool {
+        matches!(self, Self::Masquerade | Self::KeepDestination)
+    }
+
+    pub(super) fn encode(self, rule: &mut Writer, family: Family) {
+        const VERDICT_REGISTER: u32 = 0;
+        const DATA_VERDICT: u16 = 2;
+        const DESTINATION_NAT: u32 = 1;
+        const CT_KEY: u16 = 2;
+        const CT_SOURCE_REGISTER: u16 = 4;
+        const KEY_ZONE: u32 = 17;
+        match self {
+            Self::Drop => immediate(rule, VERDICT_REGISTER, |data| {
+                data.nested(DATA_VERDICT, |it| numbers(it, &[libc::NF_DROP as u32]));
+            }),
+            Self::Masquerade => of_numbers(rule, "masq", &[]),
+            Self::KeepDestination => {
+                Field::DestinationAddress.load(rule, family, REGISTER);
+                let family = family_number(family).into();
+                of_numbers(rule, "nat", &[DESTINATION_NAT, family, REGISTER]);
+            }
+            Self::Zone(zone) => {
+                immediate(rule, REGISTER, |data| {
+                    data.bytes(DATA_VALUE, &zone.to_ne_bytes());
+                });
+                expression(rule, "ct", |ct| {
+                    ct.u32(CT_KEY, KEY_ZONE);
+                    ct.bytes(CT_DIRECTION, &[ORIGINAL]);
+                    ct.u32(CT_SOURCE_REGISTER, REGISTER);
+                });
+            }
+            Self::DoNotTrack => of_numbers(rule, "notrack", &[]),
+        }
+    }
+}
+
+fn mask(rule: &mut Writer, bits: &[u8]) {
+    const MASK: u16 = 4;
+    const XOR: u16 = 5;
+    expression(rule, "bitwise", |bitwise| {
+        numbers(bitwise, &[REGISTER, REGISTER, bits.len() as u32]);
+        value(bitwise, MASK, bits);
+        value(bitwise, XOR, &vec![0; bits.len()]);
+    });
+}
+
+fn compare(rule: &mut Writer, equal: bool, bytes: &[u8]) {
+    const DATA: u16 = 3;
+    expression(rule, "cmp", |comparison| {
+        numbers(comparison, &[REGISTER, u32::from(!equal)]);
+        value(comparison, DATA, bytes);
+    });
+}
+
+fn immediate(rule: &mut Writer, register: u32, fill: impl FnOnce(&mut Writer)) {
+    const DATA: u16 = 2;
+    expression(rule, "immediate", |immediate| {
+        numbers(immediate, &[register]);
+        immediate.nested(DATA, |data| fill(data));
+    });
+}
+
+fn of_numbers(rule: &mut Writer, name: &str, all: &[u32]) {
+    expression(rule, name, |data| numbers(data, all));
+}
+
+fn expression(rule: &mut Writer, name: &str, fill: impl FnOnce(&mut Writer)) {
+    const NAME: u16 = 1;
+    const DATA: u16 = 2;
+    rule.nested(LIST_ITEM, |expression| {
+        expression.string(NAME, name);
+        expression.nested(DATA, |data| fill(data));
+    });
+}
+
+pub(super) fn value(writer: &mut Writer, kind: u16, bytes: &[u8]) {
+    writer.nested(kind, |data| data.bytes(DATA_VALUE, bytes));
+}
+
+/// The attributes from the first on.
+pub(super) fn numbers(writer: &mut Writer, all: &[u32]) {
+    (1..).zip(all).for_each(|(kind, it)| writer.u32(kind, *it));
+}

@@ -1,0 +1,96 @@
+//! Which conntrack entries are carried, and making them anew.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::kernel::conntrack::{Creation, Entry, Flow, MOST_CREATED_AT_ONCE, tcp};
+use crate::kernel::netlink::Socket;
+
+/// How long IPVS remembers an idle connection, unless it is told otherwise.
+const IPVS_IDLE_SECONDS: u32 = 900;
+
+/// Of a flow to an IPVS service: whether IPVS translates it, and will delete its entry.
+pub fn is_ipvs_flow(flow: &Flow) -> bool {
+    flow.is_translated() && !flow.has_destination_nat() && !flow.is_in_a_zone
+}
+
+/// Also true of a connection that conntrack picked up in midstream, which depends on the same things.
+pub fn is_carried(flow: &Flow) -> bool {
+    flow.is_open() && flow.has_destination_nat() && flow.is_liberal
+}
+
+pub fn of_open(flows: Vec<Flow>) -> Vec<Entry> {
+    let entry = |flow: Flow| match flow.entry.tcp_state {
+        // The handshake may end before the pause begins, and this state lets either through.
+        ..tcp::ESTABLISHED => Entry {
+            tcp_state: tcp::ESTABLISHED,
+            seconds_left: IPVS_IDLE_SECONDS,
+            ..flow.entry
+        },
+        _ => flow.entry,
+    };
+    flows.into_iter().filter(Flow::is_open).map(entry).collect()
+}
+
+#[derive(Default)]
+pub struct Missing {
+    pub entries: Vec<Entry>,
+    /// How many have a flow that leads elsewhere, made by a packet that came after the kill.
+    pub displaced: usize,
+}
+
+/// Those of a killed run's connections that are not carried yet.
+pub fn still_missing(recorded: &[Entry], flows: &[Flow]) -> Missing {
+    let in_the_way = flows
+        .iter()
+        .filter(|it| !is_ipvs_flow(it) && !it.is_in_a_zone);
+    let replies: BTreeMap<_, _> = in_the_way
+        .map(|it| (it.entry.original, it.entry.reply))
+        .collect();
+    let mut missing = Missing::default();
+    for entry in recorded {
+        match replies.get(&entry.original) {
+            Some(reply) => missing.displaced += usize::from(*reply != entry.reply),
+            None if replies.contains_key(&entry.reply) => missing.displaced += 1,
+            // It may have been reset meanwhile. If not, its next packet restores the full time.
+            None => missing.entries.push(Entry {
+                seconds_left: entry.seconds_left.min(IPVS_IDLE_SECONDS),
+                ..*entry
+            }),
+        }
+    }
+    missing
+}
+
+pub fn encode(entries: &[Entry]) -> Vec<Creation> {
+    let windows = entries.chunks(MOST_CREATED_AT_ONCE);
+    windows.map(Creation::of).collect()
+}
+
+/// Creates each entry as soon as IPVS has deleted the old one, which a kernel thread does a moment
+/// after the service has gone. Returns how many never became free.
+pub fn create(requests: Vec<Creation>) -> Result<usize> {
+    const LONGEST_STANDSTILL: Duration = Duration::from_secs(5);
+    const BREATH: Duration = Duration::from_millis(5);
+    let mut waiting = VecDeque::from(requests);
+    let mut socket = Socket::netfilter()?;
+    let mut last_progress = Instant::now();
+    while let Some(creation) = waiting.pop_front() {
+        let taken = creation.send(&mut socket)?;
+        if taken.len() < creation.count() {
+            last_progress = Instant::now();
+        }
+        if !taken.is_empty() {
+            waiting.push_back(Creation::of(&taken));
+            if last_progress.elapsed() > LONGEST_STANDSTILL {
+                break;
+            }
+            sleep(BREATH);
+        }
+    }
+    let left = waiting.iter().map(|it| Ok(it.send(&mut socket)?.len()));
+    left.sum()
+}

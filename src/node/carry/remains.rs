@@ -1,0 +1,167 @@
+//! What stays on a node for as long as a carried connection needs it.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::{Context, Result};
+
+use super::tables::{self, LASTING};
+use crate::ansible::{Report, sample};
+use crate::kernel::nftables::Ruleset;
+use crate::kernel::route::{self, Mark};
+use crate::kernel::{address, own_table, sockets};
+use crate::model::{Address, Family};
+use crate::node::describe::{abridged, kind, section};
+use crate::ownership::plan::Plan;
+
+/// A routing protocol number that no known program uses.
+const ROUTES: Mark = Mark {
+    protocol: 117,
+    metric: 117_117,
+};
+const MOST_NAMED: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Remains {
+    tables: BTreeSet<Family>,
+    /// The Service addresses that a route keeps local.
+    routes: BTreeSet<IpAddr>,
+}
+
+impl Remains {
+    /// `Busy` if another program changed the node meanwhile.
+    pub fn find() -> Result<Self> {
+        let headers = Ruleset::open()?.map(|mut it| it.tables()).transpose()?;
+        let own = headers
+            .into_iter()
+            .flatten()
+            .filter(|it| it.name == LASTING);
+        let routes = ROUTES.list().context("cannot list the routes")?;
+        Ok(Self {
+            tables: own.map(|it| it.family).collect(),
+            routes: routes.into_iter().collect(),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty() && self.routes.is_empty()
+    }
+
+    pub fn count(&self, report: &mut Report) {
+        report.count_removed(kind::CONNECTION_TABLES, self.tables.len());
+        report.count_removed(kind::CONNECTION_ROUTES, self.routes.len());
+    }
+
+    /// `tables` has the families whose connections need netfilter kept at work.
+    pub(super) fn for_connections(routes: BTreeSet<IpAddr>, mut tables: BTreeSet<Family>) -> Self {
+        tables.extend(routes.iter().copied().map(Family::of));
+        Self { tables, routes }
+    }
+
+    /// The address of each socket on the host that depends on one of the routes.
+    pub(super) fn users(&self) -> Result<Vec<IpAddr>> {
+        if self.routes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut addresses = sockets::local_addresses()?;
+        addresses.retain(|address| self.routes.contains(address));
+        Ok(addresses)
+    }
+
+    /// An address that is `local` on some device needs no route.
+    pub(super) fn needed_by(
+        &self,
+        users: &[IpAddr],
+        local: &BTreeSet<IpAddr>,
+        carried: BTreeSet<Family>,
+    ) -> Self {
+        let routes = users.iter().filter(|it| !local.contains(it)).copied();
+        let mut needed = Self::for_connections(routes.collect(), carried);
+        needed.tables.retain(|family| self.tables.contains(family));
+        needed
+    }
+
+    pub(super) fn extend(&mut self, other: &Self) {
+        self.tables.extend(&other.tables);
+        self.routes.extend(&other.routes);
+    }
+
+    pub(super) fn without(&self, other: &Self) -> Self {
+        Self {
+            tables: &self.tables - &other.tables,
+            routes: &self.routes - &other.routes,
+        }
+    }
+
+    /// The tables come first, since they guard the addresses.
+    pub(super) fn install(&self) -> Result<()> {
+        /// Stands for wherever the default route leads. Nothing is sent there.
+        const AFAR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+        self.write_tables(&self.routes)?;
+        let own = address::list()?.into_iter().map(|it| it.net.addr());
+        let mut own =
+            own.filter(|it| it.is_ipv4() && !it.is_loopback() && !self.routes.contains(it));
+        let source = route::source_towards(AFAR.into())?.or_else(|| own.next());
+        ROUTES
+            .add(&Vec::from_iter(self.routes.clone()), source)
+            .context("cannot keep a Service address local")
+    }
+
+    pub(super) fn reduce_to(&self, needed: &Self) -> Result<()> {
+        let going = self.without(needed);
+        ROUTES
+            .delete(&Vec::from_iter(going.routes.clone()), &mut |_| {})
+            .context("cannot delete a route")?;
+        for family in going.tables {
+            own_table::delete(family, LASTING)
+                .with_context(|| format!("cannot delete table {family} {LASTING}"))?;
+        }
+        if going.routes.is_empty() {
+            return Ok(());
+        }
+        needed.write_tables(&needed.routes)
+    }
+
+    pub(super) fn masquerade_too(mut self, mut sources: BTreeSet<IpAddr>) -> Result<()> {
+        self.tables.extend(sources.iter().copied().map(Family::of));
+        sources.extend(&self.routes);
+        self.write_tables(&sources)
+    }
+
+    fn write_tables(&self, sources: &BTreeSet<IpAddr>) -> Result<()> {
+        self.tables.iter().try_for_each(|family| {
+            own_table::write(&tables::lasting(*family, &self.routes, sources))
+                .with_context(|| format!("cannot write table {family} {LASTING}"))
+        })
+    }
+
+    pub fn report_removed(&self, report: &mut Report) {
+        self.count(report);
+        let mut lines = abridged(self.routes.iter().map(|it| format!("route local {it}")));
+        lines.extend(self.tables.iter().map(|it| format!("table {it} {LASTING}")));
+        section(&mut report.diff, "carried connections", lines);
+    }
+
+    pub(super) fn explain(&self, report: &mut Report) {
+        const REASON: &str = "needed by connections that were opened through IPVS; \
+                              a later purge removes it once they have closed";
+        for family in &self.tables {
+            report.keep(format!("table {family} {LASTING}"), REASON);
+        }
+        if !self.routes.is_empty() {
+            let addresses = sample(&self.routes, MOST_NAMED, ", ");
+            report.keep(format!("a local route for {addresses}"), REASON);
+        }
+    }
+}
+
+/// The addresses that are no longer the node's once the plan is carried out.
+pub(super) fn leaving(plan: &Plan, addresses: &[Address]) -> BTreeSet<IpAddr> {
+    let single: BTreeSet<_> = plan.addresses.iter().map(|it| (it.link, it.net)).collect();
+    let (going, staying): (Vec<&Address>, Vec<_>) = addresses.iter().partition(|address| {
+        plan.link.is_some_and(|link| link.index == address.link)
+            || single.contains(&(address.link, address.net))
+    });
+    let bare = |some: Vec<&Address>| some.iter().map(|it| it.net.addr()).collect::<BTreeSet<_>>();
+    &bare(going) - &bare(staying)
+}

@@ -1,0 +1,113 @@
+//! The nftables tables of a carry, as data.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::kernel::conntrack::Entry;
+use crate::kernel::own_table::Field::{self, *};
+use crate::kernel::own_table::Test::{DestinationNat, In, Opens, State, Tcp};
+use crate::kernel::own_table::{Action, Chain, Hook, Key, Set, Table, Test, state};
+use crate::model::{Family, Portal, TCP};
+
+pub const LASTING: &str = "unproxy-connections";
+
+const TO_SERVICE: Set = set("services", &[DestinationAddress, DestinationPort]);
+const OPENED_TO_SERVICE: Set = set(TO_SERVICE.name, &[OriginalAddress, OriginalPort]);
+const FROM_SERVER: Set = set("servers", &[SourceAddress, SourcePort]);
+const TO_ADDRESS: Set = set("addresses", &[DestinationAddress]);
+const FROM_ADDRESS: Set = set("sources", &[SourceAddress]);
+
+const AFTER_CONNTRACK: i32 = -199;
+const BETWEEN_NAT_AND_IPVS: i32 = -99;
+const AFTER_IPVS_AND_OTHERS_NAT: i32 = 200;
+
+const fn set(name: &'static str, fields: &'static [Field]) -> Set {
+    Set { name, fields }
+}
+
+/// Drops the SYNs that nothing has translated, so that IPVS gains no connection after the listing.
+pub fn gate(services: &BTreeSet<Portal>) -> Vec<Table> {
+    let tcp = services.iter().filter(|it| it.protocol == TCP);
+    let services: BTreeSet<_> = tcp.map(|it| SocketAddr::new(it.address, it.port)).collect();
+    let rules = [vec![Tcp, Opens(true), In(TO_SERVICE)]];
+    let table = |family| Table {
+        family,
+        name: "unproxy-gate".into(),
+        sets: vec![(TO_SERVICE, keys(&services))],
+        chains: [Hook::Input, Hook::Output]
+            .map(|hook| dropping(hook, BETWEEN_NAT_AND_IPVS, &rules))
+            .into(),
+    };
+    families(&services).into_iter().map(table).collect()
+}
+
+/// Drops a connection's packets, both ways, while it has IPVS's entry or none. Either end would
+/// answer an untranslated packet with a reset. Each goes on as soon as it has its new entry.
+pub fn pause(connections: &[Entry]) -> Vec<Table> {
+    let services = connections
+        .iter()
+        .map(|it| it.original.destination)
+        .collect();
+    let servers = connections.iter().map(|it| it.reply.source).collect();
+    let rules = [
+        vec![
+            Tcp,
+            Opens(false),
+            DestinationNat(false),
+            In(OPENED_TO_SERVICE),
+        ],
+        vec![Tcp, State(state::INVALID), In(TO_SERVICE)],
+        vec![
+            Tcp,
+            Opens(false),
+            State(state::INVALID | state::NEW),
+            In(FROM_SERVER),
+        ],
+    ];
+    let table = |family| Table {
+        family,
+        name: "unproxy-pause".into(),
+        sets: vec![(TO_SERVICE, keys(&services)), (FROM_SERVER, keys(&servers))],
+        chains: [Hook::Prerouting, Hook::Output]
+            .map(|hook| dropping(hook, AFTER_CONNTRACK, &rules))
+            .into(),
+    };
+    families(&services).into_iter().map(table).collect()
+}
+
+/// Netfilter tracks and translates only while some rule needs that, as this masquerade does. It
+/// also serves the host's UDP sockets, and the drop keeps the node's own ports off these addresses.
+pub fn lasting(family: Family, addresses: &BTreeSet<IpAddr>, sources: &BTreeSet<IpAddr>) -> Table {
+    let unserved = [vec![State(state::NEW), In(TO_ADDRESS)]];
+    let from_the_host = vec![DestinationNat(true), In(FROM_ADDRESS)];
+    let keys = |all: &BTreeSet<_>| all.iter().copied().map(Key::of_address).collect();
+    Table {
+        family,
+        name: LASTING.into(),
+        sets: vec![(TO_ADDRESS, keys(addresses)), (FROM_ADDRESS, keys(sources))],
+        chains: vec![
+            dropping(Hook::Input, AFTER_IPVS_AND_OTHERS_NAT, &unserved),
+            Chain {
+                hook: Hook::Postrouting,
+                priority: AFTER_IPVS_AND_OTHERS_NAT,
+                rules: vec![(from_the_host, Action::Masquerade)],
+            },
+        ],
+    }
+}
+
+fn dropping(hook: Hook, priority: i32, rules: &[Vec<Test>]) -> Chain {
+    Chain {
+        hook,
+        priority,
+        rules: rules.iter().map(|it| (it.clone(), Action::Drop)).collect(),
+    }
+}
+
+fn keys(sockets: &BTreeSet<SocketAddr>) -> Vec<Key> {
+    sockets.iter().copied().map(Key::of_socket).collect()
+}
+
+fn families(sockets: &BTreeSet<SocketAddr>) -> BTreeSet<Family> {
+    sockets.iter().map(|it| Family::of(it.ip())).collect()
+}
