@@ -1,16 +1,17 @@
 """IPVS to nftables with a live kube-proxy, on a node whose kernel has IPVS."""
 
+import re
+
+from lab import measure_switches as switches
 from lab.baseline import marks, unchanged
-from lab.cluster import Cluster
 from lab.hosts import Lab
-from lab.measure_switches import fresh_state, switch
 
 VIP = "192.168.77.200:6443"
 
 
-def test_ipvs_to_nftables():
+def test_ipvs_to_nftables_loses_no_connection():
     with Lab() as lab:
-        cluster = Cluster.create(lab, "ipvs", size=1, guest=True)
+        cluster = switches.create(lab, "ipvs", guest=True)
         node = cluster.nodes[0]
         node.run("ipvsadm", "--add-service", "--tcp-service", VIP, "--scheduler", "rr")
         before = cluster.state(node)
@@ -18,12 +19,22 @@ def test_ipvs_to_nftables():
 
         with unchanged(cluster):
             said = cluster.playbook("unproxy.kube.switch_mode", unproxy_mode="nftables").stdout
-        assert "[foreign_ipvs] node1: kube-proxy in nftables mode flushes all of IPVS" in said
+        assert "kube-proxy in nftables mode flushes all of IPVS" in said
         assert VIP in said
         assert cluster.state(node) == before
 
-        switched = switch(cluster, "nftables", unproxy_skip_checks=["foreign_ipvs"])
-        _at_the_start, in_the_purge, _at_the_hand_back = switched.outcome.failures
-        assert (in_the_purge, marks(cluster)) == (0, {})
+        def switch():
+            switches.by_playbook(cluster, "nftables", unproxy_skip_checks=["foreign_ipvs"])
+            assert "table ip unproxy-connections {" in cluster.state(node)
+            # What the host's open connections need is no work for a second run.
+            assert re.search("node1 .* changed=0", switches.by_playbook(cluster, "nftables"))
+
+        for outcome in switches.under_traffic(cluster, switch):
+            assert outcome.attempts > 10
+            assert (outcome.failures, outcome.open_connection_survived) == ([0], True)
+        assert marks(cluster) == {}
+        removed = switches.purge_after_closing(cluster, "nftables")
+        assert removed == {"connection_routes", "connection_tables"}
+        state = switches.comparable_state(cluster)
     # Without the excluded service too: kube-proxy flushed it, which is why the playbook refuses.
-    assert switched.state == fresh_state("nftables")
+    assert state == switches.fresh_state("nftables")

@@ -32,19 +32,23 @@ class ApiError(LabError):
         self.status = status
 
 
-def socket_on(
-    host: Host, family: int = socket.AF_INET, kind: int = socket.SOCK_STREAM
-) -> socket.socket:
-    """A socket in the host's network. Only a short-lived thread enters the namespace."""
+def within(host: Host, work: Callable[[], T]) -> T:
+    """Works in the host's network. Only a short-lived thread enters the namespace."""
 
-    def make() -> socket.socket:
+    def enter_and_work() -> T:
         with open(f"/proc/{host.pid}/ns/net") as namespace:
             if not host.alive() or ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET):
                 raise LabError(f"cannot enter the network of {host.name}")
-        return socket.socket(family, kind)
+        return work()
 
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(make).result()
+        return thread.submit(enter_and_work).result()
+
+
+def socket_on(
+    host: Host, family: int = socket.AF_INET, kind: int = socket.SOCK_STREAM, protocol: int = 0
+) -> socket.socket:
+    return within(host, lambda: socket.socket(family, kind, protocol))
 
 
 def eventually(what: str, attempt: Callable[[], T], seconds: float = 300) -> T:

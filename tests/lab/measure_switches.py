@@ -1,85 +1,190 @@
 """What a switch of kube-proxy's mode does to connections: `make bench-switch`.
 
-The playbook switches a one-node lab cluster, while a client on that node keeps opening connections
-to a Service. Switches to or from IPVS run on the guest.
+A one-node lab cluster is switched while clients in a pod, on the node and outside it use a Service.
+That is done by the playbook, and by editing the ConfigMap and restarting the DaemonSet. Switches to
+or from IPVS run on the guest.
 """
 
-import subprocess
-from dataclasses import dataclass
-from functools import cache
+import argparse
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Address
 from itertools import pairwise
 from typing import Any
 
-from lab import tools, traffic
+from lab import traffic
+from lab.api import eventually
+from lab.baseline import CONFIG_MAP, DAEMON_SET, KUBEADM_CONFIG
 from lab.cluster import Cluster
-from lab.hosts import Lab
-from lab.replacements import WEB_SERVICE
+from lab.control_plane import ADDRESS
+from lab.hosts import Host, Lab
+from lab.replacements import NODE_PORT, WEB_SERVICE, manifest
 
-# The tasks with which the second and the third step begin.
-STEPS = (": Purge IPVS]", ": Record the batch as finished]")
+OUTSIDE = "outside"
+# kube-proxy reports its first sync a moment before clients can tell.
+SECONDS_AFTERWARDS = 2
+ALL_RUNS = [
+    (["iptables", "nftables", "iptables"], 0),
+    (["iptables", "nftables"], 400),
+    (["ipvs", "nftables", "ipvs", "iptables", "ipvs"], 0),
+]
+COLUMNS = [
+    *("Switch", "By", "Opened", "Failed: pod, host, outside", "Longest outage"),
+    *("Busy survived", "Idle survived", "Longest wait", "Lines unlike a fresh node"),
+]
 
 
-@dataclass
-class Switched:
-    outcome: traffic.Outcome
-    """Its steps are the new mode's start, the purge, and the hand-back to kubeadm's DaemonSet."""
-    state: list[str]
+def create(lab: Lab, mode: str, guest: bool, services: int = 0) -> Cluster:
+    cluster = Cluster.create(lab, mode, size=1, guest=guest)
+    cluster.add_host(OUTSIDE, "nft")
+    subsets = [{"addresses": [{"ip": ADDRESS}], "ports": [{"port": traffic.BACKEND_PORT}]}]
+    for number in range(services):
+        name = f"filler-{number}"
+        spec = {"clusterIP": str(IPv4Address("10.96.1.0") + number), "ports": [{"port": 80}]}
+        cluster.api.create(manifest("v1", "Service", name, "default", spec=spec))
+        cluster.api.create(manifest("v1", "Endpoints", name, "default", subsets=subsets))
+    if services:
+        last = (str(IPv4Address("10.96.1.0") + services - 1), 80)
+        eventually("all are served", lambda: traffic.answers(cluster.nodes[0], last))
+    return cluster
 
 
-def switch(cluster: Cluster, mode: str, **variables: Any) -> Switched:
-    client = traffic.Client(cluster.nodes[0], WEB_SERVICE)
-    inventory = cluster.inventory(unproxy_mode=mode, unproxy_wait_timeout=600, **variables)
-    command = [str(tools.ansible()), f"--inventory={inventory}", "unproxy.kube.switch_mode"]
-    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-    said = ""
-    env = tools.ansible_environment()
-    with subprocess.Popen(command, env=env, stderr=subprocess.STDOUT, **options) as playbook:
-        for line in playbook.stdout or []:
-            said += line
-            if any(task in line for task in STEPS):
-                client.next_step()
-    assert playbook.returncode == 0, said
+def forget_pod_range(cluster: Cluster, mode: str) -> None:
+    """As after a `kubeadm init` that was told none."""
+    _edit(cluster, KUBEADM_CONFIG, "ClusterConfiguration", r"^ *podSubnet: .*\n", "")
+    _edit(cluster, CONFIG_MAP, "config.conf", "^clusterCIDR: .*", 'clusterCIDR: ""')
+    by_restart(cluster, mode)
+
+
+def by_playbook(cluster: Cluster, mode: str, **variables: Any) -> str:
+    variables |= {"unproxy_mode": mode, "unproxy_wait_timeout": 600}
+    done = cluster.playbook("unproxy.kube.switch_mode", **variables)
+    assert done.returncode == 0, done.stdout
     cluster.await_kube_proxy(mode)
-    return Switched(client.stop(), comparable_state(cluster))
+    return done.stdout
+
+
+def by_restart(cluster: Cluster, mode: str) -> None:
+    _edit(cluster, CONFIG_MAP, "config.conf", "^mode: .*", f"mode: {mode}")
+    restarted = {"metadata": {"annotations": {"restarted": str(time.time())}}}
+    cluster.api.patch(DAEMON_SET, {"spec": {"template": restarted}})
+    cluster.await_kube_proxy(mode)
+
+
+def _edit(cluster: Cluster, url: str, key: str, line: str, replacement: str) -> None:
+    text, count = re.subn(line, replacement, cluster.api.get(url)["data"][key], flags=re.M)
+    assert count == 1, text
+    cluster.api.patch(url, {"data": {key: text}})
+
+
+def under_traffic(cluster: Cluster, work: Callable[[], object]) -> list[traffic.Outcome]:
+    """Of the pod, the host and the client outside, which uses the node port."""
+    node = cluster.nodes[0]
+    ways: list[tuple[Host, tuple[str, int]]] = [
+        (cluster.pod(node), WEB_SERVICE),
+        (node, WEB_SERVICE),
+        (cluster.lab.host(OUTSIDE), (cluster.address(node), NODE_PORT)),
+    ]
+    with ThreadPoolExecutor(len(ways)) as threads:
+        clients = list(threads.map(lambda way: traffic.Client(*way), ways))
+        try:
+            work()
+            time.sleep(SECONDS_AFTERWARDS)
+        finally:
+            outcomes = list(threads.map(traffic.Client.stop, clients))
+    return outcomes
+
+
+def purge_after_closing(cluster: Cluster, mode: str) -> set[str]:
+    """The kinds that it removed."""
+    removed: set[str] = set()
+
+    def is_done() -> bool:
+        for module in ("ipvs_purge", "netfilter_purge"):
+            result = cluster.module(module, keep_mode=mode, keep_connections=True)
+            removed.update(result["removed"])
+        return "opened through IPVS" not in str(result["kept"])
+
+    eventually("the carried connections have closed", is_done)
+    return removed
 
 
 def comparable_state(cluster: Cluster) -> list[str]:
     return sorted(cluster.state(cluster.nodes[0]))
 
 
-@cache
-def fresh_state(mode: str) -> list[str]:
+def fresh_state(mode: str, services: int = 0, has_pod_range: bool = True) -> list[str]:
     """That of a node which has only ever run this mode."""
     with Lab() as lab:
-        return comparable_state(Cluster.create(lab, mode, size=1, guest=mode == "ipvs"))
+        cluster = create(lab, mode, mode == "ipvs", services)
+        if not has_pod_range:
+            forget_pod_range(cluster, mode)
+        return comparable_state(cluster)
 
 
-def measure(modes: list[str]) -> None:
-    guest = "ipvs" in modes
+def measure(modes: list[str], ways: list[str], services: int, has_pod_range: bool) -> None:
+    # First, so that no two guests run at once.
+    fresh = {it: fresh_state(it, services, has_pod_range) for it in set(modes) - {modes[0]}}
     with Lab() as lab:
-        cluster = Cluster.create(lab, modes[0], size=1, guest=guest)
-        fresh = {modes[0]: comparable_state(cluster)}
-        for old, new in pairwise(modes):
-            switched = switch(cluster, new)
-            outcome = switched.outcome
-            differences = set(switched.state) ^ set(fresh.get(new) or fresh_state(new))
-            cells = [
-                f"{old} to {new}",
-                "guest" if guest else "namespace",
-                outcome.attempts,
-                *outcome.failures,
-                f"{outcome.longest_outage:.1f} s",
-                "survived" if outcome.open_connection_survived else "broke",
-                sorted(differences) or "yes",
-            ]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        cluster = create(lab, modes[0], "ipvs" in modes, services)
+        if not has_pod_range:
+            forget_pod_range(cluster, modes[0])
+        fresh[modes[0]] = comparable_state(cluster)
+        for turn, way in enumerate(ways):
+            if turn and modes[-1] != modes[0]:
+                by_restart(cluster, modes[0])
+                purge_after_closing(cluster, modes[0])
+            for old, new in pairwise(modes):
+                outcomes, state = _switch(cluster, new, way)
+                name = f"{old} to {new}" + f", {services} more Services" * bool(services)
+                _print_row([name, way, *_cells(outcomes), len(set(state) ^ set(fresh[new]))])
+
+
+def _switch(cluster: Cluster, mode: str, way: str) -> tuple[list[traffic.Outcome], list[str]]:
+    if way == "playbook":
+        outcomes = under_traffic(cluster, lambda: by_playbook(cluster, mode))
+        removed = purge_after_closing(cluster, mode)
+        assert removed <= {"connection_routes", "connection_tables"}, removed
+        return outcomes, comparable_state(cluster)
+    outcomes = under_traffic(cluster, lambda: by_restart(cluster, mode))
+    state = comparable_state(cluster)
+    # So that the next switch starts from one mode's state, as the playbook's does.
+    purge_after_closing(cluster, mode)
+    return outcomes, state
+
+
+def _cells(outcomes: list[traffic.Outcome]) -> list[object]:
+    return [
+        sum(it.attempts for it in outcomes),
+        ", ".join(str(sum(it.failures)) for it in outcomes),
+        f"{max(it.longest_outage for it in outcomes):.1f} s",
+        f"{sum(it.busy_survived for it in outcomes)} of {len(outcomes)}",
+        f"{sum(it.idle_survived for it in outcomes)} of {len(outcomes)}",
+        f"{max(it.longest_wait for it in outcomes):.2f} s",
+    ]
+
+
+def _print_row(cells: list[Any]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modes", nargs="*", help="from each to the next; by default all switches")
+    parser.add_argument("--by", choices=["playbook", "restart"], help="by default both")
+    parser.add_argument("--services", type=int, default=0, help="so many more, with the modes")
+    parser.add_argument("--no-pod-range", action="store_true", help="with an empty clusterCIDR")
+    options = parser.parse_args()
+    if len(options.modes) == 1 or set(options.modes) - {"iptables", "ipvs", "nftables"}:
+        parser.error("name two or more of iptables, ipvs and nftables")
+    ways = [options.by] if options.by else ["playbook", "restart"]
+    _print_row(COLUMNS)
+    _print_row(["---"] * len(COLUMNS))
+    for modes, services in [(options.modes, options.services)] if options.modes else ALL_RUNS:
+        measure(modes, ways, services, not options.no_pod_range)
 
 
 if __name__ == "__main__":
-    print(
-        "| Switch | Node | Opened | Failed at the start | in the purge | at the hand-back ", end=""
-    )
-    print("| Longest outage | Open connection | Equals a fresh node |")
-    print("|---|---|--:|--:|--:|--:|--:|---|---|")
-    measure(["iptables", "nftables", "iptables"])
-    measure(["ipvs", "nftables", "ipvs", "iptables", "ipvs"])
+    main()

@@ -28,11 +28,18 @@ class Outcome:
     failures: list[int]
     """How many of them failed, in each step."""
     longest_outage: float
-    open_connection_survived: bool
+    idle_survived: bool = True
+    busy_survived: bool = True
+    longest_wait: float = 0
+    """For an answer on the busy connection, while it lasted."""
+
+    @property
+    def open_connection_survived(self) -> bool:
+        return self.idle_survived and self.busy_survived
 
 
 class Client:
-    """On a host: opens one connection after another, and holds one open throughout."""
+    """On a host: opens one connection after another, and holds an idle and a busy one open."""
 
     def __init__(self, host: Host, target: tuple[str, int]) -> None:
         python = ["env", f"PYTHONPATH={tools.ROOT / 'tests'}", sys.executable]
@@ -71,11 +78,23 @@ def _answers(connection: socket.socket, target: tuple[str, int] | None) -> bool:
         return False
 
 
+def _talk(busy: socket.socket, stop: threading.Event, outcome: Outcome) -> None:
+    while not stop.wait(PAUSE_SECONDS):
+        start = time.monotonic()
+        if not _answers(busy, None):
+            outcome.busy_survived = False
+            return
+        outcome.longest_wait = max(outcome.longest_wait, time.monotonic() - start)
+
+
 def _connect(target: tuple[str, int]) -> Outcome:
-    outcome = Outcome(0, [0], 0, True)
+    outcome = Outcome(0, [0], 0)
     last_answer = time.monotonic()
     deadline = last_answer + LONGEST_SECONDS
-    with socket.create_connection(target, 60) as held:
+    stop = threading.Event()
+    with socket.create_connection(target, 60) as idle, socket.create_connection(target, 60) as busy:
+        talk = threading.Thread(target=_talk, args=[busy, stop, outcome], daemon=True)
+        talk.start()
         print("connected", flush=True)
         while outcome.attempts < MOST_ATTEMPTS and time.monotonic() < deadline:
             # A byte on standard input begins the next step, and its end is the signal to stop.
@@ -92,7 +111,9 @@ def _connect(target: tuple[str, int]) -> Outcome:
                     continue
             outcome.failures[-1] += 1
             outcome.longest_outage = max(outcome.longest_outage, time.monotonic() - last_answer)
-        outcome.open_connection_survived = _answers(held, None)
+        stop.set()
+        outcome.idle_survived = _answers(idle, None)
+        talk.join()
     return outcome
 
 
