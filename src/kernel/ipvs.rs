@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use nix::sys::socket::SockProtocol;
 
 use super::netlink::{ACK, Attributes, DUMP, Requests, Socket};
 use super::{family_from, family_number, ip_at, unless_missing};
-use crate::model::{Family, Portal, SCTP, TCP, VirtualService};
+use crate::model::{Family, Portal, SCTP, TCP, UDP, VirtualService};
 
 const PROC_FILE: &str = "/proc/net/ip_vs";
 const DELETE_SERVICE: [u8; 4] = [3, 1, 0, 0];
@@ -58,9 +58,8 @@ pub fn list() -> Result<Vec<VirtualService>> {
     Ok(services)
 }
 
-/// How many established connections each service has, for those that have any. IPVS's own list of
-/// connections would take quadratic time to read.
-pub fn established() -> Result<BTreeMap<Portal, usize>> {
+/// For each service that has any, how many connections are established or in their handshake.
+pub fn active() -> Result<BTreeMap<Portal, usize>> {
     let mut counts = BTreeMap::new();
     let mut service = None;
     let table = unless_missing(File::open(PROC_FILE))?;
@@ -78,19 +77,52 @@ pub fn established() -> Result<BTreeMap<Portal, usize>> {
 
 /// From a line such as `TCP 0A600001:01BB rr`.
 fn listed_service(words: &[&str]) -> Option<Portal> {
-    let protocol = match *words.first()? {
-        "TCP" => TCP,
-        "SCTP" => SCTP,
-        _ => return None,
-    };
     let (address, port) = words.get(1)?.rsplit_once(':')?;
-    let address = match address.strip_prefix('[') {
-        Some(address) => address.strip_suffix(']')?.parse().ok()?,
-        None => IpAddr::V4(u32::from_str_radix(address, 16).ok()?.into()),
-    };
+    listed_portal(words.first()?, address.trim_matches(['[', ']']), port)
+}
+
+pub struct Connection {
+    pub client: SocketAddr,
+    pub service: Portal,
+    pub is_established: bool,
+}
+
+/// Reading them all takes the kernel quadratic time.
+pub fn connections() -> Result<impl Iterator<Item = Result<Connection>>> {
+    const FAILED: &str = "cannot read IPVS's connections";
+    let table = unless_missing(File::open("/proc/thread-self/net/ip_vs_conn")).context(FAILED)?;
+    let lines = table.into_iter().flat_map(|it| BufReader::new(it).lines());
+    Ok(lines.filter_map(|line| {
+        line.map(|it| listed_connection(&it))
+            .context(FAILED)
+            .transpose()
+    }))
+}
+
+fn listed_connection(line: &str) -> Option<Connection> {
+    let words: Vec<_> = line.split_whitespace().collect();
+    let &[protocol, from, from_port, to, to_port, _, _, state] = words.first_chunk()?;
+    let client = listed_portal(protocol, from, from_port)?;
+    Some(Connection {
+        client: SocketAddr::new(client.address, client.port),
+        service: listed_portal(protocol, to, to_port)?,
+        is_established: state == "ESTABLISHED",
+    })
+}
+
+/// Ports and IPv4 addresses are listed as hexadecimal numbers.
+fn listed_portal(protocol: &str, address: &str, port: &str) -> Option<Portal> {
     Some(Portal {
-        address,
-        protocol,
+        protocol: match protocol {
+            "TCP" => TCP,
+            "UDP" => UDP,
+            "SCTP" => SCTP,
+            _ => return None,
+        },
+        address: match u32::from_str_radix(address, 16) {
+            Ok(bits) => IpAddr::V4(bits.into()),
+            Err(_) => address.parse().ok()?,
+        },
         port: u16::from_str_radix(port, 16).ok()?,
     })
 }

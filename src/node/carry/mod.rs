@@ -116,7 +116,7 @@ impl<'a> Carry<'a> {
             return Ok(false);
         }
         let mut services = plan.evidence.going(&node.services, self.policy);
-        let open = ipvs::established().context("cannot count IPVS's connections")?;
+        let open = ipvs::active().context("cannot count IPVS's connections")?;
         services.retain(|it| open.contains_key(it));
         self.awaiting = services.iter().map(|it| Family::of(it.address)).collect();
         if self.awaiting.is_empty() || plan.is_empty() || !modules::is_at_least(OLDEST_KERNEL) {
@@ -133,7 +133,7 @@ impl<'a> Carry<'a> {
             return Ok(None);
         }
         let going: BTreeSet<_> = plan.services.iter().copied().collect();
-        let open_at_first = established(&going)?;
+        let open_at_first = active(&going)?;
         if !self.keeps_connections {
             self.counts.lost += open_at_first;
             return Ok(None);
@@ -157,7 +157,8 @@ impl<'a> Carry<'a> {
             open.len()
         );
         // Some may have opened or closed while the flows were listed.
-        let unseen = (open_at_first.min(established(&going)?)).saturating_sub(open.len());
+        let unseen = (open_at_first.min(active(&going)?)).saturating_sub(open.len());
+        let unseen = confirm_unseen(unseen, &going, &open)?;
         let reason = "they are SCTP, or conntrack has no entry for them in its default zone";
         self.lose(unseen, reason, report);
 
@@ -338,10 +339,35 @@ fn families(entries: &[Entry]) -> BTreeSet<Family> {
     entries.iter().map(|it| it.original.family()).collect()
 }
 
-fn established(services: &BTreeSet<Portal>) -> Result<usize> {
-    let mut counts = ipvs::established().context("cannot count IPVS's connections")?;
+fn active(services: &BTreeSet<Portal>) -> Result<usize> {
+    let mut counts = ipvs::active().context("cannot count IPVS's connections")?;
     counts.retain(|portal, _| services.contains(portal));
     Ok(counts.values().sum())
+}
+
+/// IPVS also counts handshakes that never end, as when a client uses a port again through the new
+/// mode. Its list of connections tells them apart, unless it is too long to read.
+fn confirm_unseen(estimate: usize, going: &BTreeSet<Portal>, open: &[Entry]) -> Result<usize> {
+    const MOST_READ: usize = 20_000;
+    if estimate == 0 {
+        return Ok(0);
+    }
+    let listed: Vec<_> = ipvs::connections()?
+        .take(MOST_READ)
+        .collect::<Result<_>>()?;
+    if listed.len() == MOST_READ {
+        return Ok(estimate);
+    }
+    let seen = open
+        .iter()
+        .map(|it| (it.original.source, it.original.portal(TCP)));
+    let seen: BTreeSet<_> = seen.collect();
+    let established = listed
+        .iter()
+        .filter(|it| it.is_established && going.contains(&it.service));
+    Ok(established
+        .filter(|it| !seen.contains(&(it.client, it.service)))
+        .count())
 }
 
 fn flows(wanted: impl Fn(Portal) -> bool) -> Result<Vec<Flow>> {

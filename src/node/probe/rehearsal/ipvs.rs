@@ -1,20 +1,15 @@
 //! IPVS comes after the nat hook, and cannot be hidden. But it lists the connections that it took.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::kernel::link::Links;
-use crate::kernel::{address, unless_missing};
-use crate::model::{TCP, UDP};
+use crate::kernel::{address, ipvs};
 use crate::node::probe::connection::Connection;
 use crate::ownership::catalog;
 use crate::rollout::probe::{AddressKind, Probe, Target};
-
-const CONNECTIONS: &str = "/proc/thread-self/net/ip_vs_conn";
 
 /// The Service addresses of a kube-proxy in IPVS mode. None in another mode.
 pub struct Services(BTreeSet<IpAddr>);
@@ -46,36 +41,16 @@ impl Services {
             }
         }
         let mut taken = Vec::new();
-        if !sought.is_empty()
-            && let Some(table) = unless_missing(File::open(CONNECTIONS))?
-        {
-            for line in BufReader::new(table).lines() {
-                let line = line.context("cannot read IPVS's connections")?;
-                taken.extend(
-                    row(&line)
-                        .and_then(|it| sought.remove(&it))
-                        .unwrap_or_default(),
-                );
+        if !sought.is_empty() {
+            for connection in ipvs::connections()? {
+                let ipvs::Connection {
+                    client, service, ..
+                } = connection?;
+                let destination = SocketAddr::new(service.address, service.port);
+                let key = (service.protocol, client.port(), destination);
+                taken.extend(sought.remove(&key).unwrap_or_default());
             }
         }
         Ok(taken)
     }
-}
-
-/// The protocol, the client's port and the virtual service.
-fn row(line: &str) -> Option<(u8, u16, SocketAddr)> {
-    let mut columns = line.split_whitespace();
-    let protocol = match columns.next()? {
-        "TCP" => TCP,
-        "UDP" => UDP,
-        _ => return None,
-    };
-    let (source_port, address, port) = (columns.nth(1)?, columns.next()?, columns.next()?);
-    let address = match u32::from_str_radix(address, 16) {
-        Ok(bits) => IpAddr::V4(bits.into()),
-        Err(_) => address.parse().ok()?,
-    };
-    let number = |port| u16::from_str_radix(port, 16).ok();
-    let service = SocketAddr::new(address, number(port)?);
-    Some((protocol, number(source_port)?, service))
 }
