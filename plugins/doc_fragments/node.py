@@ -8,7 +8,8 @@ options:
   keep_mode:
     description:
       - Leave all that this mode of kube-proxy uses, so that only what other modes left is removed.
-      - V(configured) takes the mode from O(config_file).
+      - V(configured) takes the mode from O(config_file). An empty mode there is the default of the
+        kube-proxy that runs. If none runs it is iptables, unless the node has only nftables mode's rules.
     type: str
     choices: [none, iptables, ipvs, nftables, configured]
     default: none
