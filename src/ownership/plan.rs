@@ -56,6 +56,7 @@ impl Plan {
             plan.notes = rule_notes;
             plan.add_side_effects_of(&tables, node, policy);
         }
+        plan.notes.warnings.extend(policy.warning.clone());
         let whole_node = policy.only_backend.is_none();
         if whole_node && scope != Scope::Ipvs {
             plan.add_native_tables(node, policy);

@@ -130,14 +130,15 @@ fn an_empty_mode_goes_by_the_release_that_runs() {
 
 #[test]
 fn an_empty_mode_of_an_unknown_release_spares_the_only_mode_that_it_may_mean() {
-    for state in ["load 1.34-nftables-nft", IPTABLES_MODE] {
+    for (state, warns) in [("load 1.34-nftables-nft", true), (IPTABLES_MODE, false)] {
         on_new_node("nft", |node| {
             node.sh(state);
             node.write("/etc/config.conf", HEAD);
             let args = json!({"keep_mode": "configured", "config_file": "/etc/config.conf"});
             let result = node.run(NETFILTER, args.clone());
             assert_eq!(result["changed"], false);
-            // GUESS
+            let warnings = result["warnings"].to_string();
+            assert_eq!(warnings.contains("Name the mode"), warns, "{warnings}");
             node.sh("ipset restore < $nodes/1.23-ipvs-legacy/ipsets");
             let removed = &node.run(NETFILTER, args)["removed"];
             assert_eq!(
