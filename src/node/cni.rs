@@ -59,18 +59,34 @@ pub fn mark_users() -> Result<Vec<String>> {
     let quoted = format!("\"{}\"", catalog::MARK_MASQ);
     let mut users = Vec::new();
     for folder in folders()? {
-        let folder = glob::Pattern::escape(&folder.to_string_lossy());
-        for ending in ["conf", "conflist", "json"] {
-            for path in files::matching(&Path::new(&folder).join(format!("*.{ending}")))? {
-                let text = files::read_text(&path, files::LARGEST_CONFIG)
-                    .with_context(|| format!("cannot read the CNI config {}", path.display()))?;
-                if text.is_some_and(|text| text.contains(&quoted)) {
-                    users.push(path.display().to_string());
-                }
-            }
+        let mut found = configs(&folder, &["conf", "conflist", "json"])?;
+        // From CNI 1.1 on, a network's plugins may also be in a folder of the network's name.
+        let networks = found
+            .iter()
+            .flat_map(|(_, text)| serde_json::from_str::<Value>(text));
+        let networks: BTreeSet<_> = networks
+            .filter_map(|it| Some(folder.join(Path::new(it["name"].as_str()?).file_name()?)))
+            .collect();
+        for network in networks {
+            found.extend(configs(&network, &["conf"])?);
         }
+        found.retain(|(_, text)| text.contains(&quoted));
+        users.extend(found.iter().map(|(path, _)| path.display().to_string()));
     }
     Ok(users)
+}
+
+fn configs(folder: &Path, endings: &[&str]) -> Result<Vec<(PathBuf, String)>> {
+    let folder = PathBuf::from(glob::Pattern::escape(&folder.to_string_lossy()));
+    let mut found = Vec::new();
+    for ending in endings {
+        for path in files::matching(&folder.join(format!("*.{ending}")))? {
+            let text = files::read_text(&path, files::LARGEST_CONFIG)
+                .with_context(|| format!("cannot read the CNI config {}", path.display()))?;
+            found.extend(text.map(|text| (path, text)));
+        }
+    }
+    Ok(found)
 }
 
 /// Those of the runtimes that run. Where none can be seen, the default and all that configs name.

@@ -48,6 +48,19 @@ fn a_portmap_config_stops_a_change_that_ends_the_chain() {
 }
 
 #[test]
+fn a_plugins_own_file_counts_only_in_its_networks_folder() {
+    on_new_node("nft", |node| {
+        node.sh(IPTABLES_MODE);
+        let plugin = r#"{"type": "portmap", "externalSetMarkChain": "KUBE-MARK-MASQ"}"#;
+        node.write("/etc/cni/net.d/10-pods.conflist", r#"{"name": "pods"}"#);
+        node.write("/etc/cni/net.d/old/ports.conf", plugin);
+        check(node, Passes, "");
+        node.write("/etc/cni/net.d/pods/ports.conf", plugin);
+        check(node, Refuses(&["pods/ports.conf"]), "");
+    });
+}
+
+#[test]
 fn the_folder_is_the_one_that_the_runtime_reads() {
     const FOLDER: &str = "/etc/pods[1]";
     let containerd = |plugin| format!("[plugins.{plugin}.cni]\n  conf_dir = '{FOLDER}' # moved\n");
