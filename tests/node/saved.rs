@@ -75,6 +75,22 @@ fn by_default_a_file_gets_a_warning_and_no_edit() {
 }
 
 #[test]
+fn photon_os_files_load_after_the_edit() {
+    let save = "mkdir -p /etc/systemd/scripts; cd /etc/systemd/scripts
+        iptables-legacy-save > ip4save; ip6tables-legacy-save > ip6save";
+    check_boot(
+        "legacy",
+        &[IPTABLES_MODE, FIREWALL, save],
+        &[
+            "/etc/systemd/scripts/ip4save",
+            "/etc/systemd/scripts/ip6save",
+        ],
+        "cd /etc/systemd/scripts; iptables-legacy-restore < ip4save; ip6tables-legacy-restore < ip6save",
+        "for t in mangle nat filter; do ipt -t $t -S; ip6t -t $t -S; done",
+    );
+}
+
+#[test]
 fn iptables_and_ipset_files_load_after_the_edit() {
     let users = r#"
         ipt -t nat -N SHIM; ipt -t nat -A SHIM -g KUBE-MARK-MASQ
@@ -168,6 +184,11 @@ fn a_file_that_cannot_be_edited_safely_stops_the_run_before_any_change() {
             "/etc/iptables/rules.v6",
             "*nat\n:KUBE-SERVICES -\n-A OUTPUT -j KUBE-SERVICES\n-I OUTPUT 2 -j ACCEPT\nCOMMIT\n",
             "line 4 counts on the position",
+        ),
+        (
+            "/etc/iptables/rules.v6",
+            "*nat\n:KUBE-SERVICES -\n-A OUTPUT -j KUBE-SERVICES\0\nCOMMIT\n",
+            "line 3 holds a NUL byte",
         ),
         (
             "/etc/nftables.conf",

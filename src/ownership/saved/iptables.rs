@@ -44,6 +44,10 @@ pub fn judge(text: &str, family: Family, policy: &Policy, node: &Node) -> Findin
             current = Some(WrittenTable::open(&mut tables, family, name));
         }
         let Some(table) = current else { continue };
+        // iptables-restore reads only up to there.
+        if line.contains('\0') && line.contains("KUBE-") {
+            finding.obstacle = Some(format!("line {} holds a NUL byte", number + 1));
+        }
         let written = &mut tables[table];
         let command = words
             .iter()
