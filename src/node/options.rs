@@ -37,7 +37,7 @@ pub const SERVICE_CIDRS: Opt = Opt::new(
     "service_cidrs",
     CIDRS,
     "[]",
-    "IPVS services in these ranges are kube-proxy's, even where the evidence is gone.",
+    "IPVS services in these ranges are kube-proxy's, even where kube-ipvs0 and its sets are gone.",
 );
 pub const KEEP_CONNECTIONS: Opt = Opt::new(
     "keep_connections",
