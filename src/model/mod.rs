@@ -3,7 +3,7 @@
 mod matches;
 mod rules;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
@@ -167,6 +167,8 @@ pub struct Node {
     pub uplinks: Values,
     /// The CNI configs that name the masquerade mark's chain.
     pub mark_users: Vec<String>,
+    /// Container runtimes' configs that cannot be read, and may name another CNI folder.
+    pub unread_runtime_configs: BTreeSet<String>,
     pub routes_localnet: bool,
 }
 

@@ -55,10 +55,11 @@ const RUNTIMES: [Runtime; 3] = [
 ];
 
 /// portmap's `externalSetMarkChain` needs the chain for the next pod, though no rule shows it yet.
-pub fn mark_users() -> Result<Vec<String>> {
+/// `unread` gets the runtimes' configs that may name another folder, but cannot be read.
+pub fn mark_users(unread: &mut BTreeSet<String>) -> Result<Vec<String>> {
     let quoted = format!("\"{}\"", catalog::MARK_MASQ);
     let mut users = Vec::new();
-    for folder in folders()? {
+    for folder in folders(unread)? {
         let mut found = configs(&folder, &["conf", "conflist", "json"])?;
         // From CNI 1.1 on, a network's plugins may also be in a folder of the network's name.
         let networks = found
@@ -90,15 +91,15 @@ fn configs(folder: &Path, endings: &[&str]) -> Result<Vec<(PathBuf, String)>> {
 }
 
 /// Those of the runtimes that run. Where none can be seen, the default and all that configs name.
-fn folders() -> Result<BTreeSet<PathBuf>> {
+fn folders(unread: &mut BTreeSet<String>) -> Result<BTreeSet<PathBuf>> {
     let mut found = BTreeSet::new();
     let runtime_of = |name: &str| RUNTIMES.iter().find(|it| it.name == name);
     for process in process::find(|name| runtime_of(name).is_some())? {
-        let folder = runtime_of(&process.name).and_then(|it| it.folder(Some(&process)));
+        let folder = runtime_of(&process.name).and_then(|it| it.folder(Some(&process), unread));
         found.insert(folder.unwrap_or(DEFAULT_FOLDER.into()));
     }
     if found.is_empty() {
-        found.extend(RUNTIMES.iter().filter_map(|it| it.folder(None)));
+        found.extend(RUNTIMES.iter().filter_map(|it| it.folder(None, unread)));
         found.insert(DEFAULT_FOLDER.into());
     }
     // Up to 1.23 kubelet called the plugins itself, for Docker.
@@ -113,23 +114,34 @@ fn folders() -> Result<BTreeSet<PathBuf>> {
 }
 
 impl Runtime {
-    fn folder(&self, process: Option<&Process>) -> Option<PathBuf> {
+    fn folder(&self, process: Option<&Process>, unread: &mut BTreeSet<String>) -> Option<PathBuf> {
         let flag = |name: &str| process.filter(|_| !name.is_empty())?.flag(name);
         let is_moved = flag("c").is_some();
         let patterns = self.configs.iter().filter_map(|(name, ending, default)| {
             let default = (!default.is_empty() && !is_moved).then(|| default.to_string());
             Some(PathBuf::from(flag(name).or(default)? + ending))
         });
-        let named = || patterns.filter_map(|it| self.named_in(&it, 0)).next_back();
+        let named = || {
+            patterns
+                .filter_map(|it| self.named_in(&it, 0, unread))
+                .next_back()
+        };
         flag(self.folder_flag).or_else(named).map(PathBuf::from)
     }
 
-    /// A config that cannot be read is one with which the runtime would not start either.
-    fn named_in(&self, pattern: &Path, depth: usize) -> Option<String> {
+    fn named_in(
+        &self,
+        pattern: &Path,
+        depth: usize,
+        unread: &mut BTreeSet<String>,
+    ) -> Option<String> {
         const DEEPEST_IMPORT: usize = 3;
         let named = |path: &PathBuf| {
-            let text = files::read_text(path, files::LARGEST_CONFIG).ok()??;
-            let config: Value = basic_toml::from_str(&text).ok()?;
+            let text = files::read_text(path, files::LARGEST_CONFIG).transpose()?;
+            let Ok(Ok(config)) = text.map(|text| basic_toml::from_str::<Value>(&text)) else {
+                unread.insert(path.display().to_string());
+                return None;
+            };
             let imports = config["imports"]
                 .as_array()
                 .filter(|_| depth < DEEPEST_IMPORT);
@@ -139,7 +151,7 @@ impl Runtime {
                 .filter_map(Value::as_str)
                 .rev();
             let imported =
-                imports.find_map(|it| self.named_in(&path.parent()?.join(it), depth + 1));
+                imports.find_map(|it| self.named_in(&path.parent()?.join(it), depth + 1, unread));
             let own = || {
                 self.keys
                     .iter()

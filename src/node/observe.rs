@@ -88,7 +88,7 @@ fn observe(policy: &Policy, scope: Scope, firewalls: bool) -> Result<Observation
     }
 
     node.counters = nfacct::list().context("cannot list the nfacct counters")?;
-    node.mark_users = cni::mark_users()?;
+    node.mark_users = cni::mark_users(&mut node.unread_runtime_configs)?;
     node.uplinks = address::uplinks().context("cannot list the routes")?;
     for link in node.addresses.iter().map(|it| it.link) {
         node.devices.entry(link).or_insert_with(|| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::catalog::{self, ChainName, HOST_PORTS, Holds, MARK_DROP, MARK_MASQ, POSTROUTING};
 use super::{Mode, Notes, Policy};
-use crate::model::{Chain, Rule, Table};
+use crate::model::{Chain, Node, Rule, Table};
 
 /// Chains and rules are given by their positions in the table.
 #[derive(Debug, Default)]
@@ -102,6 +102,16 @@ pub fn judge(
     }
     plan.service_chains = by_rank.concat();
     plan
+}
+
+/// A warning for each runtime's config that may lead to more `mark_users`.
+pub fn unread_configs(node: &Node) -> impl Iterator<Item = String> {
+    node.unread_runtime_configs.iter().map(|path| {
+        format!(
+            "{path} cannot be read as TOML, so a CNI folder that it names was not searched. Check \
+             that no config there names {MARK_MASQ}"
+        )
+    })
 }
 
 fn claim(table: &Table, chain: &Chain, policy: &Policy) -> Claim {

@@ -90,6 +90,10 @@ impl Plan {
                 .warnings
                 .extend(accepts::relied_on(node, table, goes));
         }
+        let mut planned = node.tables.iter().zip(tables);
+        if planned.any(|(table, plan)| plan.disconnects(table, catalog::MARK_MASQ)) {
+            self.notes.warnings.extend(chains::unread_configs(node));
+        }
         if policy.kubelet && node.routes_localnet {
             self.close_localnet = !tables.iter().all(TablePlan::is_empty);
             if !self.close_localnet {

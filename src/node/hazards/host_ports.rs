@@ -4,6 +4,7 @@
 use crate::ansible::sample;
 use crate::model::{Chain, Node, Table};
 use crate::ownership::catalog::{self, HOST_PORTS, MARK_DROP, MARK_MASQ};
+use crate::ownership::chains;
 use crate::rollout::check::{Check, Findings};
 
 /// CRI-O masquerades by itself in the releases that make this chain.
@@ -64,6 +65,9 @@ pub fn judge(node: &Node, proxy_makes_it: bool) -> Findings {
              boot. Give them a masquerade rule of their own",
             sample(others, 4, ", ")
         ));
+    }
+    if proxy_makes_it {
+        chains::unread_configs(node).for_each(|it| findings.warn(it));
     }
     findings
 }

@@ -100,6 +100,20 @@ fn the_folder_is_the_one_that_the_runtime_reads() {
 }
 
 #[test]
+fn a_runtimes_config_that_cannot_be_read_gets_a_warning() {
+    on_new_node("nft", |node| {
+        node.sh(IPTABLES_MODE);
+        let path = "/etc/containerd/config.toml";
+        node.write(path, "version = 2\n");
+        check(node, Passes, "");
+        node.write(path, "[plugins.cri.cni]\nconf_dir = /etc/pods\n");
+        check(node, Warns(&[path, "cannot be read as TOML"]), "");
+        assert_says(&node.run(NETFILTER, json!({}))["warnings"], &[path]);
+        assert_eq!(node.run(NETFILTER, json!({}))["warnings"], json!([]));
+    });
+}
+
+#[test]
 fn a_runtimes_chains_count_unless_it_masquerades_by_itself() {
     on_new_node("nft", |node| {
         node.sh(IPTABLES_MODE);
