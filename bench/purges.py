@@ -1,7 +1,8 @@
 """Times the two purges, one after the other, beside their peers on the same generated state.
 
 Every run gets a new lab host. "drop" deletes whole tables, which no real tool may do: it shows
-what the kernel's own work costs. Prints medians, and each peer's time as a multiple of ours.
+what the kernel's own work costs. Prints the medians of wall time and CPU time, and each peer's as a
+multiple of ours.
 """
 
 import argparse
@@ -30,7 +31,7 @@ TIME = """
 export PATH=/run/bin:$PATH LC_ALL=C
 sleep 1
 start=$EPOCHREALTIME
-command time -o /run/memory -f %M sh -c "$1" >/dev/null 2>&1 || true
+command time -o /run/memory -f "%M %U %S" sh -c "$1" >/dev/null 2>&1 || true
 echo "$start $EPOCHREALTIME $(tail -n 1 /run/memory)"
 """
 LEFT = """
@@ -53,6 +54,7 @@ class Case:
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     mebibytes: float
     result_bytes: int
 
@@ -73,6 +75,12 @@ def with_flows(count: int) -> dict[str, str]:
     return iptables_mode(100) | {"conntrack --load-file -": states.flows(count, 100)}
 
 
+def with_stale_chain(count: int, endpoints: int) -> dict[str, str]:
+    """The newest chain is one that nothing jumps to, so the kernel must list them all."""
+    stale = states.restore_input("nat", [states.hashed("KUBE-SEP-", "stale")], [])
+    return iptables_mode(count, endpoints) | {"iptables-restore -n": stale}
+
+
 def beside_kubelet() -> dict[str, str]:
     return nftables_mode(10_000) | {"iptables-restore": states.restore_input("nat", ["OTHER"], [])}
 
@@ -87,6 +95,8 @@ def all_cases() -> dict[str, Case]:
         cases[f"nftables-{size}"] = case(partial(nftables_mode, *shape), drop)
     ipvs_drop = {"drop": "ipvsadm --clear; ip link delete kube-ipvs0; ipset destroy"}
     return cases | {
+        "nft-10000-stale": Case(partial(with_stale_chain, 10_000, 5), drop),
+        "nft-5000x50-stale": Case(partial(with_stale_chain, 5000, 50), drop, runs=1),
         "nftables-10000-mixed": Case(beside_kubelet, drop),
         "foreign-nft-1-chain": Case(partial(beside_foreign_rules, 1), {"grep": GREP}),
         "foreign-nft-100-chains": Case(partial(beside_foreign_rules, 100), {"grep": GREP}),
@@ -105,12 +115,13 @@ def measure(case: Case, inputs: dict[str, str], command: str, is_ours: bool) -> 
             host.run("sh", "-c", f"PATH=/run/bin:$PATH {program}", input=text, timeout=3000)
         repeated = "\n".join([command] * case.repeats)
         timed = host.run("bash", "-ec", TIME, "bash", repeated, timeout=3000)
-        start, end, kibibytes = map(float, timed.stdout.split())
+        start, end, kibibytes, user, system = map(float, timed.stdout.split())
         results = host.sh("cat /run/ipvs.json /run/netfilter.json").splitlines() if is_ours else []
         if is_ours and (any("failed" in json.loads(it) for it in results) or int(host.sh(LEFT))):
             sys.exit(f"the purge left something: {results}")
         largest_result = max(map(len, results), default=0)
-        return Run((end - start) / case.repeats, kibibytes / 1024, largest_result)
+        seconds, cpu_seconds = (end - start) / case.repeats, (user + system) / case.repeats
+        return Run(seconds, cpu_seconds, kibibytes / 1024, largest_result)
 
 
 def compare(name: str, case: Case, runs: int, with_cleanup: bool) -> None:
@@ -124,11 +135,15 @@ def compare(name: str, case: Case, runs: int, with_cleanup: bool) -> None:
         for _ in range(runs)
     ]
     seconds = {tool: statistics.median(it[tool].seconds for it in rounds) for tool in commands}
+    cpu = {tool: statistics.median(it[tool].cpu_seconds for it in rounds) for tool in commands}
     for tool in commands:
         memory = statistics.median(it[tool].mebibytes for it in rounds)
         ratio = f"{seconds[tool] / seconds[OURS]:.2f}x ours"
+        if cpu[OURS]:
+            ratio += f", {cpu[tool] / cpu[OURS]:.2f}x in CPU time"
         remark = f"result {rounds[0][tool].result_bytes} bytes" if tool == OURS else ratio
-        print(f"{name:24}{tool:9}{seconds[tool]:9.4f} s {memory:6.1f} MiB  {remark}", flush=True)
+        times = f"{seconds[tool]:9.4f} s {cpu[tool]:8.3f} CPU s"
+        print(f"{name:24}{tool:9}{times} {memory:6.1f} MiB  {remark}", flush=True)
 
 
 def main() -> None:

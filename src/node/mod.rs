@@ -10,6 +10,7 @@ pub mod flows;
 mod guard;
 mod hazards;
 pub mod info;
+mod nft_chains;
 mod observe;
 mod options;
 pub mod probe;

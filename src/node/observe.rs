@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::cni;
+use super::{cni, nft_chains};
 use crate::kernel::link::Links;
 use crate::kernel::nftables::{Ruleset, TableHeader};
 use crate::kernel::xtables::{self, LegacyTable};
@@ -178,7 +178,7 @@ impl Reader<'_> {
                 ..Table::new(Backend::Nft, family, &it.name)
             };
             let mut tables: Vec<_> = headers.iter().filter(is_wanted).map(table).collect();
-            ruleset.read_chains(&mut tables)?;
+            nft_chains::find(&mut ruleset, &mut tables)?;
             for mut table in tables {
                 if is_shared(is_inet, &table.name) {
                     if self.matters(&table) {

@@ -14,6 +14,7 @@ mod guest;
 mod hazards;
 mod info;
 mod kills;
+mod many_chains;
 mod modes;
 mod probes;
 mod random;

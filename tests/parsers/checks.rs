@@ -65,6 +65,7 @@ fn netlink_replies(mut datagram: &[u8]) {
                 let _ = nftables::decode_rule(&rule, family, &SetNames::new(), &Default::default());
             }
         }
+        let _ = nftables::decode_jump(payload);
         let _ = ipset::decode_header(payload);
         let _ = ipset::decode_members(payload, &mut Vec::new());
         let _ = conntrack::decode(payload, |_| true);

@@ -1,9 +1,11 @@
 //! nf_tables: reading tables, and deleting from them under the generation id.
 
 mod batch;
+mod chains;
 mod register;
 mod rule;
 mod sets;
+mod walk;
 
 use std::collections::BTreeMap;
 
@@ -11,29 +13,24 @@ use anyhow::{Context, Result, bail};
 use nix::libc;
 
 use super::netlink::{ACK, Attributes, DUMP, Requests, Socket, netfilter_header};
-use super::{Busy, SetNames, c_bytes, c_string, error_code, family_from, family_number};
-use crate::model::{Chain, Family, Rule, Table};
+use super::{Busy, SetNames, c_bytes, error_code, family_from, family_number};
+use crate::model::{Family, Rule, Table};
 pub use batch::{Delete, InUse, Object};
-pub use rule::decode as decode_rule;
+pub use rule::{decode as decode_rule, jump as decode_jump};
+pub use walk::{Hints, Interest};
 
 const SUBSYSTEM: u16 = 10;
 const GET_TABLE: u16 = SUBSYSTEM << 8 | 1;
-const GET_CHAIN: u16 = SUBSYSTEM << 8 | 4;
 const GET_RULE: u16 = SUBSYSTEM << 8 | 7;
 const GET_GENERATION: u16 = SUBSYSTEM << 8 | 16;
 
 /// The first attribute of every object names its table.
 const TABLE: u16 = 1;
 const TABLE_FLAGS: u16 = 2;
+const TABLE_USE: u16 = 3;
 const TABLE_IS_DORMANT: u32 = 1;
 const TABLE_HAS_OWNER: u32 = 2;
 const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
-const HOOK_NUMBER: u16 = 1;
-const HOOK_PRIORITY: u16 = 2;
-const INPUT_HOOK: u32 = 1;
-const CHAIN_POLICY: u16 = 5;
-const POLICY_DROP: u32 = 0;
 const RULE_CHAIN: u16 = 2;
 const RULE_HANDLE: u16 = 3;
 const DATA_VALUE: u16 = 1;
@@ -51,6 +48,10 @@ pub struct Ruleset {
     odd_names: BTreeMap<String, Vec<u8>>,
     /// By the table's family and name.
     maps: BTreeMap<(u8, String), rule::Maps>,
+    /// How many chains, sets and other named objects each table holds, by the same key.
+    objects: BTreeMap<(u8, String), usize>,
+    /// The rules that a walk has read, by family, table and chain. A long chain is slow to read.
+    walked_rules: BTreeMap<(u8, String, String), Vec<Vec<u8>>>,
 }
 
 pub struct TableHeader {
@@ -71,6 +72,8 @@ impl Ruleset {
                 generation,
                 odd_names: BTreeMap::new(),
                 maps: BTreeMap::new(),
+                objects: BTreeMap::new(),
+                walked_rules: BTreeMap::new(),
             })
         })
     }
@@ -90,6 +93,9 @@ impl Ruleset {
             .query(&dump(GET_TABLE, ANY_FAMILY, &[]), |payload| {
                 let table = Attributes::of_message(payload)?;
                 let (flags, is_inet) = (table.u32(TABLE_FLAGS).unwrap_or(0), payload[0] == INET);
+                let objects = table.u32(TABLE_USE).context("a table without a count")?;
+                self.objects
+                    .insert((payload[0], table.string(TABLE)?), objects as usize);
                 for family in Family::BOTH {
                     if is_inet || family_from(payload[0]) == Some(family) {
                         tables.push(TableHeader {
@@ -106,50 +112,18 @@ impl Ruleset {
         Ok(tables)
     }
 
-    /// Fills in the chains, without their rules, of tables of one nftables family. The kernel
-    /// cannot dump the chains of a single table.
-    pub fn read_chains(&mut self, tables: &mut [Table]) -> Result<()> {
-        let Some(family) = tables.first().map(family_of) else {
-            return Ok(());
-        };
-        self.socket.query(&dump(GET_CHAIN, family, &[]), |payload| {
-            let chain = Attributes::of_message(payload)?;
-            let owner = c_bytes(chain.require(TABLE)?);
-            if let Some(table) = tables.iter_mut().find(|it| it.name.as_bytes() == owner) {
-                let real_name = c_bytes(chain.require(CHAIN_NAME)?);
-                let name = c_string(real_name);
-                if name.len() != real_name.len() {
-                    self.odd_names.insert(name.clone(), real_name.to_vec());
-                }
-                let hook = chain.get(CHAIN_HOOK).map(Attributes::parse).transpose()?;
-                let on_input = hook
-                    .as_ref()
-                    .filter(|it| it.u32(HOOK_NUMBER) == Some(INPUT_HOOK));
-                table.chains.push(Chain {
-                    name,
-                    is_base: hook.is_some(),
-                    drops_by_policy: chain.u32(CHAIN_POLICY) == Some(POLICY_DROP),
-                    input_priority: on_input
-                        .and_then(|it| it.array(HOOK_PRIORITY))
-                        .map(i32::from_be_bytes),
-                    rules: None,
-                });
-            }
-            Ok(())
-        })
-    }
-
     /// One chain at a time, because a table-wide dump takes quadratic time.
     pub fn rules(&mut self, table: &Table, chain: usize, sets: &SetNames) -> Result<Vec<Rule>> {
-        let name = &table.chains[chain].name;
+        let (family, name) = (family_of(table), &table.chains[chain].name);
+        let key = (family, table.name.clone(), name.clone());
+        let walked = self.walked_rules.remove(&key);
         let name = self
             .odd_names
             .get(name)
             .map_or(name.as_bytes(), Vec::as_slice);
-        let maps = &self.maps[&(family_of(table), table.name.clone())];
-        let request = dump(GET_RULE, family_of(table), &[table.name.as_bytes(), name]);
+        let maps = &self.maps[&(family, table.name.clone())];
         let mut rules = Vec::new();
-        self.socket.query(&request, |payload| {
+        let mut add = |payload: &[u8]| {
             let rule = Attributes::of_message(payload)?;
             // Old kernels ignore the filter.
             if c_bytes(rule.require(TABLE)?) == table.name.as_bytes()
@@ -158,7 +132,12 @@ impl Ruleset {
                 rules.push(rule::decode(&rule, table.family, sets, maps)?);
             }
             Ok(())
-        })?;
+        };
+        let request = dump(GET_RULE, family, &[table.name.as_bytes(), name]);
+        match walked {
+            Some(payloads) => payloads.into_iter().try_for_each(|it| add(&it))?,
+            None => self.socket.query(&request, add)?,
+        }
         Ok(rules)
     }
 

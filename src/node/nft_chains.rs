@@ -1,0 +1,37 @@
+//! Where kube-proxy's chains lead, for finding them on a node that has too many to list.
+
+use anyhow::Result;
+
+use crate::kernel::modules;
+use crate::kernel::nftables::{Hints, Interest, Ruleset};
+use crate::model::{Chain, Table};
+use crate::ownership::catalog;
+
+/// Below this many chains in a family, the kernel's listing is as quick as a walk.
+const FEWEST_TO_WALK: usize = 30_000;
+
+/// Fills in the chains, without their rules, of tables of one family.
+pub fn find(ruleset: &mut Ruleset, tables: &mut [Table]) -> Result<()> {
+    let objects = tables.first().map_or(0, |it| ruleset.objects_beside(it));
+    // Older kernels pass all chains to find one chain's rules.
+    let is_old = || modules::release().starts_with(['3', '4']);
+    if objects < FEWEST_TO_WALK || is_old() {
+        return ruleset.read_chains(tables, None);
+    }
+    let known = catalog::CHAINS.iter().chain(catalog::KUBELET_CHAINS);
+    let starts: Vec<_> = known.map(|it| it.name).chain(Chain::BUILT_IN).collect();
+    let hints = Hints {
+        starts: &starts,
+        interest,
+    };
+    ruleset.read_chains(tables, Some(&hints))
+}
+
+/// Most chains are endpoints', and those jump only to a chain with a fixed name.
+fn interest(chain: &str) -> Interest {
+    match catalog::per_service_rank(chain) {
+        Some(rank) if rank + 1 == catalog::PER_SERVICE_CHAINS.len() => Interest::Name,
+        Some(_) => Interest::Jumps,
+        None => Interest::All,
+    }
+}

@@ -1,0 +1,101 @@
+//! Nodes with so many nft chains that a purge follows their jumps in place of listing them.
+
+use serde_json::{Value, json};
+
+use crate::support::traced::{Call, Traced};
+use crate::support::*;
+
+const GET_CHAIN: u16 = 10 << 8 | 4;
+const GET_RULE: u16 = 10 << 8 | 7;
+/// The chain of the Service `default/kubernetes`.
+const SERVICE: &str = "KUBE-SVC-NPX46M4PTMTKRN6Y";
+
+/// Makes the family large, in a table that the purges pass over.
+fn add_ballast(node: &Node) {
+    let chains = (0..30_000).map(|it| format!("add chain ip ballast c{it}\n"));
+    let script = format!("add table ip ballast\n{}", chains.collect::<String>());
+    node.write("/run/ballast", script);
+    node.sh("nft -f /run/ballast");
+}
+
+/// Whether it asks for one chain by name, which a listing never does.
+fn walks(node: &Node) -> bool {
+    let mut run = Traced::start(node, NETFILTER, &in_check_mode(&json!({})));
+    let mut asked = 0;
+    let walks = run.run_until(|call| {
+        asked += usize::from(call.message == Some(GET_CHAIN));
+        asked > 20
+    });
+    if walks {
+        run.kill();
+    }
+    walks
+}
+
+/// What check mode and the run say, and what is left.
+fn outcome(others: &str, is_large: bool) -> ([Value; 3], String) {
+    on_new_node("nft", |node| {
+        node.sh(&format!("{IPTABLES_MODE}\n{KUBELET}\n{FIREWALL}\n{others}"));
+        if is_large {
+            add_ballast(node);
+        }
+        assert_eq!(walks(node), is_large);
+        let args = json!({"_ansible_diff": true});
+        let info = node.run(INFO, json!({}));
+        let results = [
+            json!([info["found"], info["kept"], info["hazards"]]),
+            node.run(NETFILTER, in_check_mode(&args)),
+            node.run(NETFILTER, args),
+        ];
+        node.sh("nft add table ip ballast; nft delete table ip ballast");
+        (results, node.sh("nft --handle list ruleset"))
+    })
+}
+
+#[test]
+fn a_walk_gives_what_a_listing_gives() {
+    let stale = "KUBE-SEP-AAAAAAAAAAAAAAAA";
+    for (others, kept) in [
+        (format!("ipt -t nat -A DOCKER -j {SERVICE}"), "DOCKER"),
+        // Nothing jumps to these, so only the table's count gives them away.
+        (
+            format!(
+                "ipt -t nat -N SITE; ipt -t nat -A SITE -j {SERVICE}; ipt -N KUBE-LATER
+                ipt -t nat -N {stale}; ipt -t nat -A {stale} -j KUBE-MARK-MASQ
+                ipt -t nat -N $'B\\xfcro'; ipt -t nat -A DOCKER -j $'B\\xfcro'
+                ipt -t nat -A $'B\\xfcro' -j KUBE-NODEPORTS"
+            ),
+            "SITE",
+        ),
+        // A map counts as an object too, and hides a jump.
+        (
+            format!(
+                "nft 'add chain ip nat site; add rule ip nat site jump {SERVICE}
+                add rule ip nat DOCKER udp dport vmap {{ 9 : jump site }}'"
+            ),
+            "site",
+        ),
+    ] {
+        let (large, small) = (outcome(&others, true), outcome(&others, false));
+        assert_says(&large.0[2]["kept"], &[kept, SERVICE]);
+        assert!(!large.1.contains(stale) && !large.1.contains("KUBE-SERVICES"));
+        assert_eq!(large, small, "{others}");
+    }
+}
+
+#[test]
+fn a_chain_that_is_made_during_the_walk_keeps_what_it_jumps_to() {
+    for args in [in_check_mode(&json!({})), json!({})] {
+        on_new_node("nft", |node| {
+            node.sh(IPTABLES_MODE);
+            add_ballast(node);
+            let mut run = Traced::start(node, NETFILTER, &args);
+            assert!(run.run_until(|call: Call| call.message == Some(GET_RULE)));
+            node.sh(&format!(
+                "nft 'add chain ip nat late; add rule ip nat late jump {SERVICE}'"
+            ));
+            assert_says(&run.finish()["kept"], &[SERVICE, "late"]);
+            node.sh(&format!("ipt -t nat -S {SERVICE} | grep KUBE-SEP-"));
+        });
+    }
+}
