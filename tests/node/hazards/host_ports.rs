@@ -62,6 +62,7 @@ fn a_plugins_own_file_counts_only_in_its_networks_folder() {
 
 #[test]
 fn the_folder_is_the_one_that_the_runtime_reads() {
+    type Files<'a> = &'a [(&'a str, &'a str)];
     const FOLDER: &str = "/etc/pods[1]";
     let containerd = |plugin| format!("[plugins.{plugin}.cni]\n  conf_dir = '{FOLDER}' # moved\n");
     let (two, three) = (
@@ -71,7 +72,7 @@ fn the_folder_is_the_one_that_the_runtime_reads() {
     let crio = format!("[crio.network]\nnetwork_dir = \"{FOLDER}/\"\n");
     let main = "/etc/containerd/config.toml";
     #[rustfmt::skip]
-    let cases: [(&str, &[&str], &[(&str, &str)]); 8] = [
+    let cases: [(&str, &[&str], Files); 8] = [
         ("containerd", &[], &[(main, &two)]),
         ("containerd", &[], &[(main, "imports = ['conf.d/*.toml']"), ("/etc/containerd/conf.d/cni.toml", &three)]),
         ("containerd", &["--config", "/etc/other.toml"], &[("/etc/other.toml", &three)]),
