@@ -198,14 +198,6 @@ fn what_cannot_be_carried_is_counted_and_explained() {
         let _open = small_node(node);
         let preview = |args| node.run(IPVS, in_check_mode(&args));
         assert_eq!(preview(json!({}))["connections"], counts(0, 3));
-        // IPVS counts a handshake as active, also one that conntrack has forgotten.
-        let dropped = "nft 'table ip lossy { chain in { type filter hook prerouting priority -300; iifname servers drop; }; }'";
-        node.sh(dropped);
-        let web = WEB.parse().unwrap();
-        Pod.make(|| Ok(TcpStream::connect_timeout(&web, Duration::from_millis(200)).unwrap_err()));
-        node.sh("conntrack -D -p tcp --state SYN_SENT");
-        assert_eq!(preview(json!({}))["connections"], counts(0, 4));
-        assert_eq!(preview(keeping(json!({})))["connections"], counts(3, 0));
         for (change, expected, reason) in [
             (
                 "ip link add antrea-gw0 type dummy",
@@ -215,7 +207,7 @@ fn what_cannot_be_carried_is_counted_and_explained() {
             ("conntrack -D -s 10.233.70.2", counts(1, 2), "no entry"),
             (
                 "echo 0 > /proc/sys/net/ipv4/vs/expire_nodest_conn",
-                counts(0, 4),
+                counts(0, 3),
                 "expire_nodest_conn is 0",
             ),
         ] {
@@ -226,9 +218,27 @@ fn what_cannot_be_carried_is_counted_and_explained() {
         }
         assert_eq!(
             node.run(IPVS, keeping(json!({})))["connections"],
-            counts(0, 4)
+            counts(0, 3)
         );
         assert_eq!(node.sh(REMAINS), "");
+    });
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_handshake_that_only_ipvs_remembers_is_no_lost_connection() {
+    const NO_ANSWERS: &str =
+        "nft 'table ip lossy { chain in { type filter hook prerouting priority -300
+        iifname servers drop; }; }'";
+    on_new_node("nft", |node| {
+        let _open = small_node(node);
+        node.sh(NO_ANSWERS);
+        let (web, patience) = (WEB.parse().unwrap(), Duration::from_secs(1));
+        Pod.make(|| Ok(TcpStream::connect_timeout(&web, patience).unwrap_err()));
+        let listed = node.sh("conntrack -D -p tcp --state SYN_SENT; ipvsadm -Lnc");
+        assert_says(&json!(listed), &["SYN_RECV"]);
+        let result = node.run(IPVS, in_check_mode(&keeping(json!({}))));
+        assert_eq!(result["connections"], counts(3, 0));
     });
 }
 
