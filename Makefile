@@ -60,6 +60,7 @@ bench: setup-base ## Measure the modules and the reset playbook beside their pee
 	$(VENV)/python bench/purges.py
 	$(VENV)/python bench/fleet.py
 	$(VENV)/python bench/rollout.py
+	$(VENV)/python bench/api.py
 	$(VENV)/python bench/carry.py
 
 bench-switch: setup-base ## Count the connections that each switch of mode fails

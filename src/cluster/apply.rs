@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::api::{Api, Forbidden, Unreachable};
 use super::checks::replacement::StalePod;
 use super::checks::{Check, some_of};
-use super::fetch::slim;
+use super::fetch;
 use super::objects::rollout::{self, REVISION, Rollout, SWITCH};
 use super::objects::{CONTROLLER_REVISION, NAMESPACE, NODE, Object, POD, kubeadm, pod};
 use super::plans::{Names, Plan, Pods, Step};
@@ -214,12 +214,7 @@ impl Runner<'_> {
     }
 
     fn pods(&self, namespace: &str, labels: &str, nodes: &Names) -> Result<Vec<Value>> {
-        let on_node = match nodes.first() {
-            Some(node) if nodes.len() == 1 => format!("spec.nodeName={node}"),
-            _ => String::new(),
-        };
-        let selectors = [("labelSelector", labels), ("fieldSelector", &*on_node)];
-        self.api.list(&POD.collection(namespace), &selectors, slim)
+        fetch::pods::to_await(self.api, namespace, labels, nodes)
     }
 
     fn keep_pods(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use super::api::Api;
 use super::api::Forbidden;
 use super::apply::{Failures, Runner, check_permissions, ensure_none, record};
 use super::checks::{Check, hazards};
-use super::fetch;
+use super::fetch::{self, Scope};
 use super::objects::{lease, node_addresses};
 use super::plans::switch::{Phase, Switch};
 use super::plans::{self, Names, Plan, Request};
@@ -178,14 +178,16 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
         misuses.join("; ")
     );
 
-    let (api, mut cluster) = look(args, &request, "mode", report)?;
-    if !restores && request.checks(Check::Replacement) {
-        fetch::replacements(&api, &mut cluster)?;
-    }
-    let mut plan = match restores {
-        true => plans::restore::plan(&cluster, &request, image, Names::new())?,
-        false => plans::remove::plan(&cluster, &request, args.flag("backup"))?,
-    };
+    let (api, mut cluster) = look(args, &request, &scope(&request), "mode", report)?;
+    let mut plan = planned(&api, &mut cluster, |cluster| {
+        if restores {
+            return plans::restore::plan(cluster, &request, image, Names::new());
+        }
+        if request.checks(Check::Replacement) {
+            fetch::replacements(&api, cluster)?;
+        }
+        plans::remove::plan(cluster, &request, args.flag("backup"))
+    })?;
     if !restores && cluster.daemon_set().is_some() && !plan.steps.is_empty() {
         fetch::hazards(&api, &mut cluster)?;
         hazards::check(&cluster, None, &mut plan.findings);
@@ -200,8 +202,16 @@ pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
         .and_then(Mode::named)
         .expect("a required option");
     report.set("mode", mode);
-    let (api, mut cluster) = look(args, &request, "previous_mode", report)?;
-    let mut plan = plans::switch::plan(&cluster, &request, mode)?;
+    // One of IPVS mode's hazards goes by the addresses of all Nodes.
+    let scope = if mode == Mode::Ipvs {
+        Scope::Cluster
+    } else {
+        scope(&request)
+    };
+    let (api, mut cluster) = look(args, &request, &scope, "previous_mode", report)?;
+    let mut plan = planned(&api, &mut cluster, |it| {
+        plans::switch::plan(it, &request, mode)
+    })?;
     let switch = Switch::to(mode, &cluster, &mut plan.findings)?;
     if switch.is_some_and(|it| it.phase == Phase::Forward) && !plan.steps.is_empty() {
         fetch::hazards(&api, &mut cluster)?;
@@ -227,16 +237,39 @@ fn request(args: &Args) -> Request<'_> {
     }
 }
 
+/// `pending_nodes` needs the labels of the nodes that are not named.
+fn scope(request: &Request) -> Scope {
+    request.nodes.as_ref().map_or(Scope::Cluster, |nodes| {
+        Scope::BatchAndLabels(nodes.iter().map(|it| (*it).to_owned()).collect())
+    })
+}
+
+/// The call that leaves no node pending may end the rollout, which concerns the whole cluster.
+fn planned(
+    api: &Api,
+    cluster: &mut Snapshot,
+    plan: impl Fn(&mut Snapshot) -> Result<Plan>,
+) -> Result<Plan> {
+    let first = plan(cluster)?;
+    if cluster.batch.is_none() || !first.pending.is_empty() {
+        return Ok(first);
+    }
+    *cluster = Snapshot::default();
+    *cluster = fetch::snapshot(api, &Scope::Cluster)?;
+    plan(cluster)
+}
+
 /// Fetches the snapshot, and reports what the node modules need to know, even if a check then fails.
 fn look(
     args: &Args,
     request: &Request,
+    scope: &Scope,
     mode_key: &str,
     report: &mut Report,
 ) -> Result<(Api, Snapshot)> {
     let patience = args.seconds("wait_timeout");
     let api = Api::connect(args.path("kubeconfig"), args.text("context"), patience)?;
-    let cluster = fetch::snapshot(&api)?;
+    let cluster = fetch::snapshot(&api, scope)?;
     // Another owner's ConfigMap has other keys, and the owner check has more to say about that.
     let config = cluster.proxy_config().unwrap_or_else(|error| {
         report.warn(format!(

@@ -21,6 +21,10 @@ pub struct Snapshot {
     pub version: String,
     /// What the kubeconfig's user may not list, of the kinds that only some checks read.
     pub forbidden: BTreeSet<Kind>,
+    /// The only nodes of which it has the status and the pods. `None` where it has those of all.
+    pub batch: Option<BTreeSet<String>>,
+    /// The paths of the lists that were read into it.
+    pub listed: BTreeSet<String>,
     objects: BTreeMap<Target, Value>,
 }
 

@@ -1,6 +1,8 @@
 //! A blocking client for untyped objects, with retries and paging. It knows nothing of kube-proxy.
 
 mod connect;
+mod fields;
+mod list;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -12,8 +14,10 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::objects::{Object, Target};
+use fields::Fields;
+pub use list::Query;
 
-const PAGE: usize = 500;
+const JSON: &str = "application/json";
 const MOST_CONFLICTS: u32 = 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(30);
@@ -48,6 +52,12 @@ impl fmt::Display for Unreachable {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "cannot reach the API server at {}", self.0)
     }
+}
+
+/// How a successful reply is asked for and parsed.
+struct Reading<'a> {
+    accept: &'a str,
+    fields: Fields<'a>,
 }
 
 struct Reply {
@@ -109,40 +119,6 @@ impl Api {
     pub fn get(&self, target: &Target) -> Result<Option<Value>> {
         self.request(Method::GET, &target.path(), None)?
             .unless_missing()
-    }
-
-    /// All pages, each item passed through `slim`. Empty where the server has no such resource.
-    pub fn list(
-        &self,
-        path: &str,
-        selectors: &[(&str, &str)],
-        slim: fn(&mut Value),
-    ) -> Result<Vec<Value>> {
-        let (mut items, mut next, mut restarts) = (Vec::new(), String::new(), 0);
-        loop {
-            let query = form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(selectors)
-                .extend_pairs([("limit", &PAGE.to_string()), ("continue", &next)])
-                .finish();
-            let reply = self.request(Method::GET, &format!("{path}?{query}"), None)?;
-            if reply.status == 410 && restarts < MOST_CONFLICTS {
-                // The server no longer has the moment that the earlier pages were from.
-                (items, next, restarts) = (Vec::new(), String::new(), restarts + 1);
-                continue;
-            }
-            if reply.status == 404 && next.is_empty() {
-                return Ok(items);
-            }
-            let mut page = reply.success()?;
-            if let Value::Array(mut found) = page["items"].take() {
-                found.iter_mut().for_each(slim);
-                items.append(&mut found);
-            }
-            next = page.text("/metadata/continue").to_owned();
-            if next.is_empty() {
-                return Ok(items);
-            }
-        }
     }
 
     /// Makes the object what `change` makes of the current one, again if another writer came between.
@@ -221,7 +197,6 @@ impl Api {
         self.request_within(self.patience, method, path, body)
     }
 
-    /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
     fn request_within(
         &self,
         patience: Duration,
@@ -229,11 +204,28 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> Result<Reply> {
+        let whole = Reading {
+            accept: JSON,
+            fields: Fields::default(),
+        };
+        self.exchange(patience, method, path, body, &whole)
+    }
+
+    /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
+    fn exchange(
+        &self,
+        patience: Duration,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+        reading: &Reading,
+    ) -> Result<Reply> {
         let deadline = Instant::now() + patience;
         let mut pause = Duration::from_millis(100);
         loop {
             let outcome = self.runtime.block_on(async {
-                let reply = tokio::time::timeout(REQUEST_TIMEOUT, self.send(&method, path, body));
+                let reply =
+                    tokio::time::timeout(REQUEST_TIMEOUT, self.send(&method, path, body, reading));
                 let late = |_| Err(anyhow!("no reply in {} s", REQUEST_TIMEOUT.as_secs()));
                 reply.await.unwrap_or_else(late)
             });
@@ -259,16 +251,22 @@ impl Api {
         }
     }
 
-    async fn send(&self, method: &Method, path: &str, body: Option<&Value>) -> Result<Reply> {
+    async fn send(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+        reading: &Reading<'_>,
+    ) -> Result<Reply> {
         let content_type = match *method {
             Method::PATCH => "application/merge-patch+json",
-            _ => "application/json",
+            _ => JSON,
         };
         let bytes = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let request = http::Request::builder()
             .method(method)
             .uri(path)
-            .header("accept", "application/json")
+            .header("accept", reading.accept)
             .header("content-type", content_type)
             .header("user-agent", concat!("unproxy/", env!("CARGO_PKG_VERSION")))
             .body(bytes.into())?;
@@ -276,13 +274,17 @@ impl Api {
         let response = self.client.send(request).await.map_err(explained)?;
         let (head, body) = response.into_parts();
         let bytes = body.collect_bytes().await.map_err(explained)?;
+        let parsed = match head.status.is_success() {
+            true => reading.fields.parse(&bytes),
+            false => serde_json::from_slice(&bytes),
+        };
         let retry_after = head.headers.get("retry-after");
         Ok(Reply {
             status: head.status.as_u16(),
             retry_after: retry_after
                 .and_then(|seconds| seconds.to_str().ok()?.parse().ok())
                 .map(Duration::from_secs),
-            body: serde_json::from_slice(&bytes).unwrap_or_default(),
+            body: parsed.unwrap_or_default(),
             request: format!("{method} {}", path.split('?').next().unwrap_or(path)),
         })
     }

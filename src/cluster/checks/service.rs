@@ -8,7 +8,7 @@ use crate::cluster::objects::{Object, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
 /// kube-proxy leaves alone a Service that has one of these labels.
-pub const NOT_KUBE_PROXYS: [&str; 2] = [
+const NOT_KUBE_PROXYS: [&str; 2] = [
     "service.kubernetes.io/service-proxy-name",
     "service.kubernetes.io/headless",
 ];

@@ -21,6 +21,15 @@ pub const BEFORE_BATCH: &str = "before_batch";
 pub const AFTER_BATCH: &str = "after_batch";
 
 impl Session<'_> {
+    /// A restore goes by which other nodes stay without kube-proxy, so it reads them all.
+    pub(super) fn batch_snapshot(&mut self, needs: Needs) -> Result<Snapshot> {
+        let nodes = self.members.iter().map(|it| it.settings.node.clone());
+        match self.run.job {
+            Job::Restore => self.server.snapshot(needs),
+            _ => self.server.snapshot_of(nodes.collect(), needs),
+        }
+    }
+
     pub(super) fn prepare(&mut self) -> Result<()> {
         if self
             .in_state(State::Pending)
@@ -29,7 +38,7 @@ impl Session<'_> {
             return Ok(());
         }
         let replacements = self.members.iter().any(|it| it.settings.restart_agents);
-        let cluster = self.server.snapshot(Needs {
+        let cluster = self.batch_snapshot(Needs {
             replacements,
             hazards: false,
         })?;
@@ -108,7 +117,7 @@ impl Session<'_> {
 
     pub(super) fn begin(&mut self) -> Result<()> {
         let replacements = self.run.job == Job::Remove && !self.skipped().contains(&"replacement");
-        let cluster = self.server.snapshot(Needs {
+        let cluster = self.batch_snapshot(Needs {
             replacements,
             hazards: false,
         })?;

@@ -18,7 +18,7 @@ use crate::rollout::{some_of, verdict};
 
 impl Session<'_> {
     pub(super) fn conclude(&mut self) -> Result<()> {
-        let cluster = self.server.snapshot(Needs::default())?;
+        let cluster = self.batch_snapshot(Needs::default())?;
         if let Some(error) = self.call.lost.clone() {
             self.adopt_lost_batch(&error);
         }
@@ -38,7 +38,12 @@ impl Session<'_> {
             return Ok(());
         }
         let (done, line) = (self.nodes_in(State::Changing), self.describe_batch());
-        let to_go = (&self.pending(&cluster)? - &done).len();
+        let pending = self.pending(&cluster)?;
+        let to_go = match cluster.batch {
+            Some(_) => self.run.to_go.saturating_sub((&pending & &done).len()),
+            None => (&pending - &done).len(),
+        };
+        self.run.to_go = to_go;
         let handed_over = self
             .in_state(State::Changing)
             .all(|it| it.host.ticket.change == Some(Change::HandOver));

@@ -8,10 +8,11 @@ use anyhow::{Result, anyhow};
 use crate::ansible::Report;
 use crate::cluster::api::{Api, Forbidden};
 use crate::cluster::apply::{self, Failures, Runner};
+use crate::cluster::fetch::{self, Scope};
 use crate::cluster::objects::lease::{self, Claim, Denial};
-use crate::cluster::plans::{Plan, Step};
+use crate::cluster::plans::{Names, Plan, Step};
+use crate::cluster::services;
 use crate::cluster::snapshot::Snapshot;
-use crate::cluster::{fetch, services};
 use crate::rollout::probe::Target;
 use crate::rollout::probe::sample::{Choice, Sample};
 
@@ -32,6 +33,8 @@ pub trait Server {
     /// Seconds since 1970.
     fn now(&self) -> i64;
     fn snapshot(&mut self, needs: Needs) -> Result<Snapshot>;
+    /// For a step that concerns only these Nodes. It may get the others too.
+    fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot>;
     fn sample(&mut self, choice: &Choice) -> Result<Sample>;
     fn has_endpoints(&mut self, target: &Target, node: &str) -> Result<bool>;
     fn check_permissions(&mut self, plan: &mut Plan) -> Result<()>;
@@ -55,14 +58,11 @@ impl Server for Live<'_> {
     }
 
     fn snapshot(&mut self, needs: Needs) -> Result<Snapshot> {
-        let mut cluster = fetch::snapshot(self.api)?;
-        if needs.replacements {
-            fetch::replacements(self.api, &mut cluster)?;
-        }
-        if needs.hazards {
-            fetch::hazards(self.api, &mut cluster)?;
-        }
-        Ok(cluster)
+        look(self.api, &Scope::Cluster, needs)
+    }
+
+    fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot> {
+        look(self.api, &Scope::Batch(nodes), needs)
     }
 
     fn sample(&mut self, choice: &Choice) -> Result<Sample> {
@@ -147,6 +147,17 @@ impl Server for Live<'_> {
         }
         Ok(())
     }
+}
+
+fn look(api: &Api, scope: &Scope, needs: Needs) -> Result<Snapshot> {
+    let mut cluster = fetch::snapshot(api, scope)?;
+    if needs.replacements {
+        fetch::replacements(api, &mut cluster)?;
+    }
+    if needs.hazards {
+        fetch::hazards(api, &mut cluster)?;
+    }
+    Ok(cluster)
 }
 
 fn now() -> i64 {

@@ -195,6 +195,7 @@ impl Session<'_> {
     /// Brings each ticket up to date with its Node.
     pub(super) fn issue_tickets(&mut self, cluster: &Snapshot) -> Result<()> {
         let (rollout, pending) = (self.rollout(), self.pending(cluster)?);
+        self.run.to_go = pending.len();
         let phase = self.switch(cluster)?.map(|it| it.phase);
         let saved = cluster.backup().unwrap_or_default();
         let mut daemon_set = cluster

@@ -2,14 +2,11 @@
 
 use anyhow::Result;
 
-use super::services::slim_service;
-use super::{all, insert_all, one};
+use super::{all, one};
 use crate::cluster::api::{Api, Forbidden};
 use crate::cluster::checks::hazards::{balancers, dns, monitoring};
 use crate::cluster::checks::replacement::{self, calico, cilium};
-use crate::cluster::objects::{
-    CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, NAMESPACE, Object, POD, SERVICE,
-};
+use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, Object, POD, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
 /// Adds the network plugins' agents, wherever they live, with their pods and settings, and the
@@ -20,10 +17,8 @@ pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
         .map(|agent| (agent.product.name, agent.daemon_set.namespace().to_owned()))
         .collect();
     for (product, namespace) in &agents {
-        if namespace != NAMESPACE {
-            all(api, cluster, POD, namespace)?;
-            all(api, cluster, DEPLOYMENT, namespace)?;
-        }
+        all(api, cluster, POD, namespace)?;
+        all(api, cluster, DEPLOYMENT, namespace)?;
         let settings: &[_] = match *product {
             name if name == cilium::PRODUCT.name => &cilium::NODE_CONFIGS,
             name if name == calico::PRODUCT.name => &[calico::FELIX, calico::INSTALLATION],
@@ -69,10 +64,7 @@ pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
 }
 
 fn all_if_allowed(api: &Api, cluster: &mut Snapshot, kind: Kind) -> Result<()> {
-    let outcome = match kind {
-        SERVICE => insert_all(api, cluster, kind, "", slim_service),
-        _ => all(api, cluster, kind, ""),
-    };
+    let outcome = all(api, cluster, kind, "");
     unless_forbidden(cluster, kind, outcome)
 }
 

@@ -1,45 +1,47 @@
 //! A cluster may have tens of thousands of Services, and the checks read few of their fields.
 
-use serde_json::{Map, Value, json};
+use anyhow::Result;
+use serde_json::Value;
 
-use crate::cluster::checks::hazards::monitoring::JOB_LABEL;
-use crate::cluster::checks::replacement::{calico, kube_router};
-use crate::cluster::checks::service::NOT_KUBE_PROXYS;
-use crate::cluster::objects::{NAMESPACE, Object};
+use super::retain;
+use crate::cluster::api::{Api, Query};
+use crate::cluster::objects::{NAMESPACE, Object, SERVICE, take};
 
-pub fn slim_service(service: &mut Value) {
-    let mut metadata = only(&service["metadata"], &["name", "namespace"]);
-    let labels = [&NOT_KUBE_PROXYS[..], &[JOB_LABEL]].concat();
-    metadata["labels"] = only(service.at("/metadata/labels"), &labels);
-    let annotations = [calico::EXCLUDES_SERVICE, kube_router::SKIPS_BALANCER];
-    metadata["annotations"] = only(service.at("/metadata/annotations"), &annotations);
+const FIELDS: &[&str] = &[
+    "metadata name",
+    "metadata namespace",
+    "metadata labels jobLabel",
+    "metadata labels service.kubernetes.io/service-proxy-name",
+    "metadata labels service.kubernetes.io/headless",
+    "metadata annotations projectcalico.org/natExcludeService",
+    "metadata annotations kube-router.io/service.skiplbips",
+    "spec clusterIP",
+    "spec clusterIPs",
+    "spec externalIPs",
+    "spec healthCheckNodePort",
+    "spec ports",
+    "spec selector",
+    "status loadBalancer ingress ip",
+    "status loadBalancer ingress ipMode",
+];
 
-    let addresses = [
-        "clusterIP",
-        "clusterIPs",
-        "externalIPs",
-        "healthCheckNodePort",
-    ];
-    let mut spec = only(&service["spec"], &addresses);
-    let ports = service.items("/spec/ports").iter();
-    spec["ports"] = ports
-        .filter(|it| it["protocol"] == "SCTP" || it["nodePort"].is_number())
-        .map(|it| only(it, &["protocol", "port", "targetPort", "nodePort"]))
-        .collect();
-    if service.namespace() == NAMESPACE {
-        spec["selector"] = service["spec"]["selector"].take();
-    }
-    let balancers = service.items("/status/loadBalancer/ingress").iter();
-    let balancers: Vec<_> = balancers.map(|it| only(it, &["ip", "ipMode"])).collect();
-    *service = json!({"metadata": metadata, "spec": spec});
-    if !balancers.is_empty() {
-        service["status"]["loadBalancer"]["ingress"] = balancers.into();
-    }
+pub fn all(api: &Api) -> Result<Vec<Value>> {
+    let query = Query {
+        fields: FIELDS,
+        ..Query::default()
+    };
+    api.select(&SERVICE.collection(""), &query, |it| Some(slim(it)))
 }
 
-fn only(object: &Value, keys: &[&str]) -> Value {
-    let found = object.entries("");
-    let kept = found.filter(|(key, _)| keys.contains(&key.as_str()));
-    let kept = kept.map(|(key, value)| (key.clone(), value.clone()));
-    kept.collect::<Map<_, _>>().into()
+fn slim(mut service: Value) -> Value {
+    retain(&mut service, "/spec/ports", |it| {
+        it["protocol"] == "SCTP" || it["nodePort"].is_number()
+    });
+    if service.namespace() != NAMESPACE {
+        take(&mut service, "/spec", "selector");
+    }
+    if service.items("/status/loadBalancer/ingress").is_empty() {
+        take(&mut service, "", "status");
+    }
+    service
 }

@@ -6,7 +6,7 @@ use super::rollout::INTERIM;
 use super::{Object, pod};
 use crate::rollout::gap::FOLDER;
 
-const VOLUME: &str = "unproxy-hidden-programs";
+pub const VOLUME: &str = "unproxy-hidden-programs";
 /// In the temporary ConfigMap. Without a `#!` line it cannot be run.
 pub const KEY: &str = "not-a-program";
 pub const CONTENT: &str = "This keeps kube-proxy from deleting the other mode's rules too early.\n";

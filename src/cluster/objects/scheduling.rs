@@ -31,6 +31,12 @@ pub fn runs_on(daemon_set: &Value, node: &Value) -> bool {
         && taints.all(|taint| tolerates(spec, taint))
 }
 
+/// Whether no taint keeps the DaemonSet off a node, as with kubeadm's.
+pub fn tolerates_all(daemon_set: &Value) -> bool {
+    let mut all = pod::spec(daemon_set).items("/tolerations").iter();
+    all.any(|it| it["operator"] == "Exists" && it["key"].is_null() && it["effect"].is_null())
+}
+
 pub fn is_empty_term(term: &Value) -> bool {
     term.items("/matchExpressions").is_empty() && term.items("/matchFields").is_empty()
 }

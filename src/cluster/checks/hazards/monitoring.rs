@@ -9,7 +9,7 @@ use crate::cluster::snapshot::Snapshot;
 
 pub const POD_MONITOR: Kind = Kind::new("PodMonitor", "monitoring.coreos.com/v1", "podmonitors");
 /// kube-prometheus-stack sets it also where it lists the nodes' addresses and has no selector.
-pub const JOB_LABEL: &str = "jobLabel";
+const JOB_LABEL: &str = "jobLabel";
 
 pub fn check(cluster: &Snapshot, findings: &mut Findings) {
     let pod = cluster

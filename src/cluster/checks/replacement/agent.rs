@@ -104,7 +104,7 @@ impl<'a> Agent<'a> {
         };
         time(
             "/status/initContainerStatuses",
-            "config",
+            super::cilium::BUILDER,
             "/state/terminated/startedAt",
         )
         .or(time(

@@ -7,7 +7,7 @@ use super::{Agent, Product, Setup};
 use crate::cluster::checks::program::Unreadable;
 use crate::cluster::objects::{Object, pod};
 
-pub const SKIPS_BALANCER: &str = "kube-router.io/service.skiplbips";
+const SKIPS_BALANCER: &str = "kube-router.io/service.skiplbips";
 
 pub const PRODUCT: Product = Product {
     name: "kube-router",

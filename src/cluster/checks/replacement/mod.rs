@@ -5,7 +5,7 @@ mod agent;
 mod antrea;
 pub mod calico;
 pub mod cilium;
-pub mod kube_router;
+mod kube_router;
 mod omission;
 mod route;
 mod verdict;
@@ -96,6 +96,11 @@ pub fn agents(cluster: &Snapshot) -> impl Iterator<Item = Agent<'_>> {
         let product = PRODUCTS.iter().find(|it| it.container == program.name())?;
         Some(Agent::new(cluster, product, program))
     })
+}
+
+/// For a container, or its status.
+pub fn is_agent(container: &Value) -> bool {
+    PRODUCTS.iter().any(|it| container["name"] == it.container)
 }
 
 pub fn check(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::super::server::{Lock, Needs, Server};
 use crate::cluster::api::Unreachable;
 use crate::cluster::apply::Failures;
+use crate::cluster::fetch::Scope;
 use crate::cluster::objects::lease::Claim;
 use crate::cluster::objects::rollout::{self, INTERIM, REMOVAL, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
@@ -277,6 +278,24 @@ impl Server for World {
             let fields =
                 json!({"metadata": {"ownerReferences": [owner]}, "spec": {"nodeName": name}});
             cluster.insert(POD.in_system(name), object(&POD.in_system(name), fields));
+        }
+        Ok(cluster)
+    }
+
+    fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot> {
+        let (whole, scope) = (self.snapshot(needs)?, Scope::Batch(nodes));
+        let Some(batch) = scope.narrowed(whole.daemon_set()) else {
+            return Ok(whole);
+        };
+        let mut cluster = Snapshot::new(whole.version.clone());
+        cluster.batch = Some(batch.clone());
+        let pods = batch.iter().map(|node| POD.in_system(node));
+        let objects = self.objects.keys().cloned();
+        let objects = objects.filter(|it| it.kind != NODE || batch.contains(&it.name));
+        for target in objects.chain(pods) {
+            if let Some(object) = whole.get(&target) {
+                cluster.insert(target, object.clone());
+            }
         }
         Ok(cluster)
     }

@@ -20,7 +20,7 @@ pub const FELIX_V3: Kind = Kind {
     ..FELIX
 };
 pub const INSTALLATION: Kind = Kind::new("Installation", "operator.tigera.io/v1", "installations");
-pub const EXCLUDES_SERVICE: &str = "projectcalico.org/natExcludeService";
+const EXCLUDES_SERVICE: &str = "projectcalico.org/natExcludeService";
 
 pub const PRODUCT: Product = Product {
     name: "Calico",

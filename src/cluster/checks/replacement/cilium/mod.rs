@@ -40,7 +40,9 @@ pub const PRODUCT: Product = Product {
 };
 
 /// The init container that merges the agent's configuration.
-const BUILDER: &str = "config";
+pub const BUILDER: &str = "config";
+/// How the labels and annotations of a Node begin that may be a source of it.
+pub const NODE_SETTING: &str = "config.cilium.io/";
 
 fn agents_settings<'a>(agent: &Agent<'a>) -> Settings<'a> {
     match agent.beside(BUILDER) {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::NODE_CONFIGS;
+use super::{NODE_CONFIGS, NODE_SETTING};
 use crate::cluster::checks::program::{Program, Setting, Unreadable, last_written};
 use crate::cluster::objects::scheduling::{label_keys, selects};
 use crate::cluster::objects::{CONFIG_MAP, Object, Target};
@@ -108,7 +108,7 @@ impl<'a> Settings<'a> {
             }
             Source::Node(name) => {
                 let node = self.cluster.node(name).unwrap_or(node);
-                let key = format!("config.cilium.io/{key}");
+                let key = format!("{NODE_SETTING}{key}");
                 let mut places = ["annotations", "labels"].into_iter();
                 places.find_map(|place| Setting::in_field(node, &["metadata", place, &key]))
             }
