@@ -224,6 +224,7 @@ fn what_cannot_be_carried_is_counted_and_explained() {
     });
 }
 
+/// It gets no conntrack entry, since no rule of this node needs one any more.
 #[test]
 #[ignore = "needs the guest"]
 fn a_handshake_that_only_ipvs_remembers_is_no_lost_connection() {
@@ -235,8 +236,7 @@ fn a_handshake_that_only_ipvs_remembers_is_no_lost_connection() {
         node.sh(NO_ANSWERS);
         let (web, patience) = (WEB.parse().unwrap(), Duration::from_secs(1));
         Pod.make(|| Ok(TcpStream::connect_timeout(&web, patience).unwrap_err()));
-        let listed = node.sh("conntrack -D -p tcp --state SYN_SENT; ipvsadm -Lnc");
-        assert_says(&json!(listed), &["SYN_RECV"]);
+        assert_says(&json!(node.sh("ipvsadm -Lnc")), &["SYN_RECV"]);
         let result = node.run(IPVS, in_check_mode(&keeping(json!({}))));
         assert_eq!(result["connections"], counts(3, 0));
     });
