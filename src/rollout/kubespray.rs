@@ -30,7 +30,8 @@ impl Inventory {
         Some(["true", "yes", "on", "1", "strict"].contains(&word.as_str()))
     }
 
-    /// What Kubespray itself goes by. `kube_proxy_deployed` exists only in its own plays.
+    /// Kubespray goes by the phases that it has kubeadm skip, and the settings only make their
+    /// default. `kube_proxy_deployed` is its own conclusion, and exists only in its own plays.
     fn deploys_kube_proxy(&self) -> bool {
         let replacement = match self.word("kube_network_plugin").as_deref() {
             None | Some("calico") => self.flag("calico_bpf_enabled"),
@@ -38,7 +39,15 @@ impl Inventory {
             Some("kube-router") => self.flag("kube_router_run_service_proxy"),
             Some(_) => None,
         };
-        let removes = self.flag("kube_proxy_remove") == Some(true) || replacement == Some(true);
+        let skips = |name| self.word(name).map(|it| it.contains("addon/kube-proxy"));
+        let removes = skips("kubeadm_init_phases_skip").unwrap_or(
+            [
+                self.flag("kube_proxy_remove"),
+                replacement,
+                skips("kubeadm_init_phases_skip_default"),
+            ]
+            .contains(&Some(true)),
+        );
         self.flag("kube_proxy_deployed").unwrap_or(!removes)
     }
 
@@ -49,7 +58,12 @@ impl Inventory {
             (Job::Remove, _) if self.deploys_kube_proxy() => findings.refuse(
                 Check::Inventory,
                 "Kubespray's inventory still deploys kube-proxy, so the next upgrade would install it again",
-                "Set kube_proxy_remove: true in group_vars/k8s_cluster",
+                match self.word("kubeadm_init_phases_skip") {
+                    Some(_) if self.flag("kube_proxy_remove") == Some(true) => {
+                        "Add addon/kube-proxy to kubeadm_init_phases_skip, which overrides kube_proxy_remove"
+                    }
+                    _ => "Set kube_proxy_remove: true in group_vars/k8s_cluster",
+                },
             ),
             (Job::Switch, Some(mode)) if recorded != mode.name() => findings.refuse(
                 Check::Inventory,
@@ -76,6 +90,7 @@ mod tests {
     #[test]
     fn each_setting_by_which_kubespray_leaves_kube_proxy_out() {
         let router = "kube_router_run_service_proxy";
+        let skip = "kubeadm_init_phases_skip";
         for (variables, deploys) in [
             (json!({}), true),
             (json!({"calico_bpf_enabled": true}), false),
@@ -97,6 +112,13 @@ mod tests {
                 true,
             ),
             (json!({"kube_proxy_deployed": "False"}), false),
+            (json!({skip: ["addon/coredns", "addon/kube-proxy"]}), false),
+            (json!({skip: [], "kube_proxy_remove": true}), true),
+            (json!({skip: "", "kube_proxy_remove": true}), false),
+            (
+                json!({"kubeadm_init_phases_skip_default": ["addon/kube-proxy"]}),
+                false,
+            ),
             (
                 json!({"kube_proxy_deployed": true, "kube_proxy_remove": true}),
                 true,
@@ -108,6 +130,14 @@ mod tests {
                 "{variables}"
             );
         }
+    }
+
+    #[test]
+    fn the_remedy_names_the_list_that_overrides_the_setting() {
+        let own = json!({"kubeadm_init_phases_skip": ["addon/coredns"], "kube_proxy_remove": true});
+        let mut findings = Findings::default();
+        inventory(own).check(Job::Remove, None, &mut findings);
+        assert!(format!("{:?}", findings.refusals).contains("to kubeadm_init_phases_skip"));
     }
 
     #[test]

@@ -43,5 +43,7 @@
       kube_proxy_remove: "{{ kube_proxy_remove | default('') }}"
       kube_router_run_service_proxy: "{{ kube_router_run_service_proxy | default('') }}"
       kube_service_addresses: "{{ kube_service_addresses | default('') }}"
+      kubeadm_init_phases_skip: "{{ kubeadm_init_phases_skip | default('') }}"
+      kubeadm_init_phases_skip_default: "{{ kubeadm_init_phases_skip_default | default('') }}"
       kubespray_version: "{{ kubespray_version | default('') }}"
   any_errors_fatal: true
