@@ -1,6 +1,7 @@
 ---
 - name: Make the groups
-  ansible.builtin.import_playbook: groups.yml
+  ansible.builtin.import_playbook: inventory.yml
+  tags: [unproxy, unproxy_reset]
 
 - name: Remove what kube-proxy and kubelet left
   hosts: k8s_cluster

@@ -1,6 +1,7 @@
 ---
 - name: Find the cluster's nodes
-  ansible.builtin.import_playbook: groups.yml
+  ansible.builtin.import_playbook: inventory.yml
+  tags: [unproxy, unproxy_switch_mode]
 
 - name: Check before anything changes
   hosts: k8s_cluster

@@ -8,3 +8,4 @@
 
 - name: Remove what kube-proxy and kubelet left
   ansible.builtin.import_playbook: unproxy.kube.reset
+  tags: [reset, iptables]

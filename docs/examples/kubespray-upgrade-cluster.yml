@@ -5,3 +5,4 @@
 
 - name: Take away the kube-proxy that it leaves running
   ansible.builtin.import_playbook: unproxy.kube.remove
+  tags: [network, calico, cilium, custom_cni, kube-router]

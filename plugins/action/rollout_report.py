@@ -9,6 +9,7 @@ from ..plugin_utils import ledger, report_file, tables
 from ..plugin_utils.untrusted import Result, TextAction
 
 NO_API_HOST = "kube_control_plane has no host; set unproxy_api_host to one with a kubeconfig"
+NO_CHECKS = "Refused, since the checks have not run: give all of a role's tasks the same tags"
 
 
 class ActionModule(TextAction):
@@ -48,6 +49,8 @@ class ActionModule(TextAction):
 
 def _unanswered(run: ledger.Entry, nodes: dict[str, Any]) -> list[str]:
     lost = ledger.read("lost")
+    if not run and not nodes:
+        return [f"{NO_CHECKS}. Nothing was changed."]
     if not run:
         return [f"[api] {NO_API_HOST}. Nothing was changed."]
     if not lost:

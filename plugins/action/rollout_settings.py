@@ -9,6 +9,7 @@ from typing import Any
 
 from ansible.errors import AnsibleActionFail, AnsibleError, AnsiblePromptNoninteractive
 from ansible.parsing.mod_args import ModuleArgsParser
+from ansible.playbook.task import Task
 from ansible.utils.display import Display
 
 from ..plugin_utils import inventory, ledger, report_file
@@ -66,10 +67,27 @@ class ActionModule(TextAction):
         for number, task in enumerate(tasks, 1):
             if not self._is_task(task):
                 raise AnsibleError(f"item {number} of {path} is not a task that Ansible can load")
+        if self._is_any_skipped(tasks, [], task_vars):
+            raise AnsibleError(f"this run's --tags or --skip-tags would skip a task of {path}")
         return str(path)
 
+    def _is_any_skipped(self, tasks: Any, inherited: list[str], task_vars: dict[str, Any]) -> bool:
+        """Ansible would say nothing, and a health check that never ran would count as passed."""
+        chosen = task_vars["ansible_run_tags"], task_vars["ansible_skip_tags"]
+        for task in tasks or []:
+            bare = {"meta": "noop", "tags": task.get("tags") or []}
+            twin = Task.load(bare, block=self._task._parent, loader=self._loader)
+            twin.tags = tags = [*inherited, *twin.tags]
+            if "block" in task:
+                parts = (task.get(key) for key in ("block", "rescue", "always"))
+                if any(self._is_any_skipped(it, tags, task_vars) for it in parts):
+                    return True
+            elif "never" not in tags and not twin.evaluate_tags(*chosen, task_vars):
+                return True
+        return False
+
     def _is_task(self, task: object) -> bool:
-        """Once a batch has changed, a file that does not load would end the run with no rollback."""
+        """After a change, a file that does not load would end the run with no rollback."""
         if not isinstance(task, dict):
             return False
         if "block" in task:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The cluster's hosts. Groups made at run time lack those outside --limit, so all names count."""
+"""The cluster's hosts. A play of the operator's may lack the run-time groups: all names count."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from typing import Any
 
 CONTROL_PLANE = ("kube_control_plane", "kube-master")
 OTHERS = ("kube_node", "kube-node", "k8s_cluster", "k8s-cluster", "calico_rr", "calico-rr")
+RUN_TIME_GROUPS = {
+    "kube_control_plane": ("kube-master",),
+    "kube_node": ("kube-node",),
+    "calico_rr": ("calico-rr",),
+    "k8s_cluster": CONTROL_PLANE + OTHERS,
+}
 
 
 def control_plane(variables: Mapping[str, Any]) -> list[str]:
@@ -16,6 +22,17 @@ def control_plane(variables: Mapping[str, Any]) -> list[str]:
 
 def fleet(variables: Mapping[str, Any]) -> list[str]:
     return _members(variables, CONTROL_PLANE + OTHERS)
+
+
+def missing_groups(variables: Mapping[str, Any]) -> dict[str, list[str]]:
+    """By host: those of Kubespray's run-time groups that it is not yet in."""
+    missing: dict[str, list[str]] = {}
+    for group, sources in RUN_TIME_GROUPS.items():
+        present = set(_members(variables, [group]))
+        for host in _members(variables, sources):
+            if host not in present:
+                missing.setdefault(host, []).append(group)
+    return missing
 
 
 def _members(variables: Mapping[str, Any], names: Sequence[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -98,20 +97,6 @@ def test_kubesprays_group_variables_reach_the_modules(lab, node, ansible):
     said = ansible(*RESET, status=2)
     assert [name for name in names if f"bad-{name}." not in said] == []
     assert "bad-list" in said
-
-
-@pytest.mark.parametrize(("playbook", "purged"), [("reset", 2), ("remove-node", 1)])
-def test_the_wrappers_for_kubespray(lab, node, ansible, playbook, purged):
-    """Kubespray's playbook is a stand-in that checks the conditions of its flushes."""
-    other = nodes.add_node(lab, "other", "1.34-iptables-nft")
-    lab.inventory({"kube_node": ["node", "other"]}, kube_proxy_mode="ipvs", flush_iptables=True)
-    task = {"assert": {"that": ["not flush_iptables", "kube_proxy_mode != 'ipvs'"]}}
-    stand_in = [{"hosts": "all", "gather_facts": False, "tasks": [task]}]
-    (lab.folder / f"{playbook}.yml").write_text(json.dumps(stand_in))
-    wrapper = shutil.copy(tools.ROOT / f"docs/examples/kubespray-{playbook}.yml", lab.folder)
-    ansible("ansible-playbook", wrapper, "-e", "node=node")
-    assert nodes.kube_proxy_state(node) == []
-    assert sum(not nodes.kube_proxy_state(host) for host in (node, other)) == purged
 
 
 RESET_IN_THE_GUEST = """

@@ -1,29 +1,13 @@
-"""A real sshd and sudo. The account and its rights exist only in the host's private /etc."""
+"""Over a real sshd, as a user with sudo."""
 
 import contextlib
 
 import pytest
 
-from lab import hosts, nodes, tools
+from lab import hosts, nodes, ssh, tools
 
 PURGE = ("ansible", "all", "-m", "unproxy.kube.netfilter_purge")
-
-SERVER = """
-echo 'deploy:x:61000:61000::/run/deploy:/bin/sh' >>/etc/passwd
-echo 'deploy:*:20000::::::' >>/etc/shadow
-echo 'deploy:x:61000:' >>/etc/group
-echo 'deploy ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/deploy
-install -d -o deploy /run/deploy
-mkdir /run/sshd
-ssh-keygen -q -t ed25519 -N '' -f /run/host_key
-ssh-keygen -q -t ed25519 -N '' -f "$1/key"
-cp "$1/key.pub" /run/authorized_keys
-echo "198.51.100.11 $(cat /run/host_key.pub)" >"$1/known_hosts"
-ip address add 198.51.100.11/24 dev eth0
-/usr/sbin/sshd -f /dev/null -h /run/host_key -o ListenAddress=198.51.100.11 \
-    -o AuthorizedKeysFile=/run/authorized_keys -o 'Subsystem sftp internal-sftp'
-timeout 120 sh -c 'until [ -s /run/sshd.pid ]; do sleep 0.1; done'
-"""
+ADDRESS = "198.51.100.11"
 
 PROGRAMS = r"""
 find /usr/bin /usr/sbin /usr/local/bin /usr/libexec -maxdepth 1 -regextype egrep -xtype f \
@@ -37,19 +21,12 @@ def controller(lab, node):
     controller = lab.add("controller")
     hosts.connect(controller, "eth0", node, "eth0")
     controller.sh("ip address add 198.51.100.1/24 dev eth0")
-    node.make_private("/var/log")
-    node.sh(SERVER, lab.folder)
-    lab.inventory(
-        {"kube_node": ["node"]},
-        ansible_connection="ssh",
-        ansible_host="198.51.100.11",
-        ansible_user="deploy",
-        ansible_ssh_private_key_file=str(lab.folder / "key"),
-        ansible_ssh_common_args=f"-F /dev/null -o UserKnownHostsFile={lab.folder}/known_hosts",
-        ansible_control_path_dir="/run/ssh-control",
-        ansible_ssh_timeout=120,
-    )
-    return controller
+    node.sh(f"ip address add {ADDRESS}/24 dev eth0")
+    key = lab.folder / "key"
+    settings = ssh.settings(lab.folder) | {"ansible_ssh_private_key_file": str(key)}
+    lab.inventory({"kube_node": ["node"]}, ansible_host=ADDRESS, **settings)
+    with ssh.server(node, ADDRESS, key):
+        yield controller
 
 
 @contextlib.contextmanager
