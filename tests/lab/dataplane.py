@@ -16,6 +16,7 @@ DNS_SERVICE6 = ("fd00:96::10", 53)
 FAULTS = {
     "all": {"ip": "", "ip6": ""},
     "one Service": {"ip": f"ip daddr {WEB_SERVICE[0]}"},
+    "all but kubernetes": {"ip": f"ip daddr != {API_SERVICE[0]}", "ip6": ""},
     "UDP": {"ip": "meta l4proto udp", "ip6": "meta l4proto udp"},
     "pods": {"ip": "iifname pod", "ip6": "iifname pod"},
     "IPv6": {"ip6": ""},
@@ -25,7 +26,7 @@ FAULTS = {
 """What a broken dataplane does not serve, as a match for each family."""
 
 
-def _table(family: str, server: str, web: str, dns: str, more: str = "") -> str:
+def _table(family: str, server: str, web: str, dns: str, priority: int, more: str = "") -> str:
     backend = f"dnat to {server}:{BACKEND_PORT}"
     return f"""
         add table {family} stand-in
@@ -37,19 +38,25 @@ def _table(family: str, server: str, web: str, dns: str, more: str = "") -> str:
             {family} daddr {dns} udp dport {DNS_SERVICE[1]} {backend}
             fib daddr type local tcp dport {NODE_PORT} {backend}
           }}
-          chain output {{ type nat hook output priority -110; jump services; }}
-          chain prerouting {{ type nat hook prerouting priority -110; jump services; }}
+          chain output {{ type nat hook output priority {priority}; jump services; }}
+          chain prerouting {{ type nat hook prerouting priority {priority}; jump services; }}
           chain postrouting {{ type nat hook postrouting priority 90; ct status dnat masquerade; }}
         }}
     """
 
 
-def start(host: Host) -> None:
+def start(host: Host, priority: int = -110) -> None:
     """Also mends a broken one."""
     api = f"ip daddr {API_SERVICE[0]} tcp dport {API_SERVICE[1]} dnat to {ADDRESS}:{PORT}"
-    tables = _table("ip", ADDRESS, WEB_SERVICE[0], DNS_SERVICE[0], api)
-    tables += _table("ip6", f"[{ADDRESS6}]", WEB_SERVICE6[0], DNS_SERVICE6[0])
+    tables = _table("ip", ADDRESS, WEB_SERVICE[0], DNS_SERVICE[0], priority, api)
+    tables += _table("ip6", f"[{ADDRESS6}]", WEB_SERVICE6[0], DNS_SERVICE6[0], priority)
     host.run("nft", "-f", "-", input=tables)
+
+
+def serve(host: Host, target: tuple[str, int]) -> None:
+    """One more IPv4 address, over TCP."""
+    rule = f"ip daddr {target[0]} tcp dport {target[1]} dnat to {ADDRESS}:{BACKEND_PORT}"
+    host.run("nft", f"add rule ip stand-in services {rule}")
 
 
 def stop(host: Host) -> None:
