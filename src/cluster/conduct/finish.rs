@@ -149,6 +149,13 @@ impl Session<'_> {
             };
             lines.push(format!("Those nodes are down, or not in this run. Next, once they are up: ansible-playbook unproxy.kube.{command}"));
         }
+        let mut purges = self
+            .members
+            .iter()
+            .flat_map(|it| &it.host.ticket.record.purges);
+        if purges.any(|it| it["connections"]["carried"].as_u64() > Some(0)) {
+            lines.push("Next, once the carried connections have closed: the same command again, to remove what they needed.".into());
+        }
         self.run.summary = lines;
     }
 }
