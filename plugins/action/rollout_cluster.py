@@ -32,7 +32,7 @@ class ActionModule(KeptBinaryAction):
         if not attempt:
             ledger.write("errors", [])
             ledger.write("lost before", ledger.read("lost"))
-        connection = {key: given[key] for key in ("kubeconfig", "context")}
+        connection = {key: self._for_api_host(key, task_vars) for key in ("kubeconfig", "context")}
         if stage == "audit":
             result = self._try(task_vars, connection)
             ledger.write("hazards", result.pop("hazards", None))
@@ -68,13 +68,25 @@ class ActionModule(KeptBinaryAction):
             ]
         return result
 
+    def _for_api_host(self, key: str, task_vars: dict[str, Any]) -> Any:
+        """That host's value in the inventory, unless a play or a role's parameter overrides it."""
+        given, hosts = (
+            self._task.args[key],
+            (task_vars["inventory_hostname"], self._task.delegate_to),
+        )
+        ours, theirs = (task_vars["hostvars"][it].get(f"unproxy_{key}") for it in hosts)
+        defaults = ("", f"{task_vars['hostvars'][hosts[0]].get('kube_config_dir')}/admin.conf")
+        return theirs if theirs is not None and given in (ours, *defaults) else given
+
     def _begin(self, task_vars: dict[str, Any]) -> None:
         """In a play with `serial`, each batch goes on with the run of the one before."""
         job, earlier, members = self._task.args["job"], ledger.run(), ledger.read("members") or []
-        if earlier.get("ended") or earlier.get("job") != job or ledger.read("reported"):
-            earlier, members = {}, []
-        kept = ("started", "hosts_done", "holds_lock", "findings")
         batch = dict.fromkeys(task_vars["ansible_play_batch"])
+        if earlier.get("ended") or earlier.get("job") != job or ledger.read("reported"):
+            # In check mode each batch ends by itself, and the report is still to have them all.
+            is_next_batch = self._task.check_mode and not batch.keys() & members
+            earlier, members = {}, members if is_next_batch else []
+        kept = ("started", "hosts_done", "holds_lock", "findings")
         peers = [host for host in inventory.fleet(task_vars) if host not in batch]
         run = {key: earlier[key] for key in kept if key in earlier}
         ledger.write("run", run | {"job": job, "peers": peers[:MOST_PEERS]})
@@ -107,7 +119,10 @@ class ActionModule(KeptBinaryAction):
     def _keep(self, reply: dict[str, Any], hosts: dict[str, Any]) -> None:
         ledger.write("run", reply["run"])
         for name, ticket in reply["tickets"].items():
-            ledger.write_host(hosts[name] | {"ticket": ticket})
+            # A visit that is ordered anew may never happen, and the last one must not stand for it.
+            seen = hosts[name].get("seen", {}).items()
+            fresh = {visit: sighting for visit, sighting in seen if visit not in ticket["visits"]}
+            ledger.write_host(hosts[name] | {"ticket": ticket, "seen": fresh})
         ledger.write("in doubt", reply["run"]["batch"])
         stage = self._task.args["stage"]
         if stage in ("plan", "finish"):

@@ -48,18 +48,29 @@ class LookupModule(LookupBase):
                 return [goes_on]
             case ["prepares" | "verifies_twice" as flag]:
                 return [goes_on and run[flag]]
+            case ["is_last_batch"]:
+                return [set(variables["ansible_play_hosts"]) <= set(ledger.read("members") or [])]
+            case ["hands_over"]:
+                return [goes_on and variables["inventory_hostname"] in _actors(variables, run)]
             case ["lost"]:
                 return [lost]
             case ["is_to_report"]:
                 return [is_to_report]
             case ["hosts_to_tidy"]:
-                return _hosts_to_tidy(variables) if is_to_report else []
+                return _hosts_to_tidy(variables, run) if is_to_report else []
         raise ValueError(terms)
 
 
-def _hosts_to_tidy(variables: Any) -> list[str]:
+def _actors(variables: Any, run: ledger.Entry) -> list[str]:
+    """The hosts of the play that act for those of each batch in the hand-over."""
+    return list(variables["ansible_play_batch"][: run["largest_batch"] or 1])
+
+
+def _hosts_to_tidy(variables: Any, run: ledger.Entry) -> list[str]:
     """Each host sees to itself, and the first few share those outside the play's batch."""
     own, batch = variables["inventory_hostname"], list(variables["ansible_play_batch"])
+    if "_unproxy_round" in variables:
+        batch = _actors(variables, run)
     hosts, sharers = [own] if ledger.has_binaries(own) else [], batch[:MOST_SHARERS]
     if own in sharers:
         others = sorted(set(ledger.hosts_with_binaries()) - set(batch))

@@ -1,5 +1,7 @@
 //! Who goes when.
 
+use super::progress::Progress;
+
 /// One item of `unproxy_serial`, which reads as a play's `serial` does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Size {
@@ -35,22 +37,34 @@ impl Size {
 
 pub struct Member<'a, T> {
     pub item: T,
-    /// An earlier run left it half done.
-    pub half_done: bool,
+    /// Where an earlier run left it.
+    pub progress: Progress,
     /// It goes by itself, after the others: a control-plane host.
     pub alone: bool,
     pub sizes: &'a [Size],
 }
 
-/// What an earlier run left comes first, all at once, since it may have no Services. Then the
-/// workers, where those that share a setting are cut by it. Then the control plane.
+/// What an earlier run left half done comes first: all at once where kube-proxy is off, since those
+/// may have no Services, and then the others in batches as usual.
 pub fn plan<T>(members: Vec<Member<T>>) -> Vec<Vec<T>> {
-    let (mut first, mut last) = (Vec::new(), Vec::new());
+    let (first, rest): (Vec<_>, _) = members.into_iter().partition(|it| it.progress.is_cut_off());
+    let (unverified, rest): (Vec<_>, _) = rest
+        .into_iter()
+        .partition(|it: &Member<T>| it.progress.is_half_done());
+    let first = (!first.is_empty()).then(|| first.into_iter().map(|it| it.item).collect());
+    first
+        .into_iter()
+        .chain(in_order(unverified))
+        .chain(in_order(rest))
+        .collect()
+}
+
+/// The workers, where those that share a setting are cut by it. Then the control plane.
+fn in_order<T>(members: Vec<Member<T>>) -> impl Iterator<Item = Vec<T>> {
+    let mut last = Vec::new();
     let mut groups: Vec<(&[Size], Vec<T>)> = Vec::new();
     for member in members {
-        if member.half_done {
-            first.push(member.item);
-        } else if member.alone {
+        if member.alone {
             last.push(vec![member.item]);
         } else if let Some(group) = groups.iter_mut().find(|it| it.0 == member.sizes) {
             group.1.push(member.item);
@@ -59,8 +73,7 @@ pub fn plan<T>(members: Vec<Member<T>>) -> Vec<Vec<T>> {
         }
     }
     let workers = groups.into_iter().flat_map(|(sizes, all)| cut(all, sizes));
-    let batches = [first].into_iter().chain(workers).chain(last);
-    batches.filter(|batch| !batch.is_empty()).collect()
+    workers.chain(last)
 }
 
 /// The last size repeats.
@@ -101,17 +114,29 @@ mod tests {
     #[test]
     fn half_done_nodes_go_first_and_the_control_plane_last() {
         let (one, all) = (sizes("1,100%"), sizes("100%"));
-        let members = [
-            "cp1", "cp2!", "cp3", "w1", "gpu1", "w2", "w3!", "w4", "gpu2",
-        ]
-        .map(|name| Member {
+        let names = "cp1 cp2! cp3 cp4? w1 gpu1 w2 w3! w4 gpu2 w5? w6?".split(' ');
+        let members = names.map(|name| Member {
             item: name,
-            half_done: name.ends_with('!'),
+            progress: match name.chars().last() {
+                Some('!') => Progress::Started,
+                Some('?') => Progress::Unverified,
+                _ => Progress::Untouched,
+            },
             alone: name.starts_with("cp"),
             sizes: if name.starts_with("gpu") { &all } else { &one },
         });
-        let batches = plan(members.into()).into_iter().map(|it| it.join(" "));
-        let wanted = ["cp2! w3!", "w1", "w2 w4", "gpu1 gpu2", "cp1", "cp3"];
+        let batches = plan(members.collect()).into_iter().map(|it| it.join(" "));
+        let wanted = [
+            "cp2! w3!",
+            "w5?",
+            "w6?",
+            "cp4?",
+            "w1",
+            "w2 w4",
+            "gpu1 gpu2",
+            "cp1",
+            "cp3",
+        ];
         assert_eq!(batches.collect::<Vec<_>>(), wanted);
     }
 }

@@ -54,6 +54,11 @@ impl Progress {
         matches!(self, Self::Stopping | Self::Started | Self::Unverified)
     }
 
+    /// It is half done, and kubeadm's kube-proxy is not even there to help.
+    pub fn is_cut_off(self) -> bool {
+        self.is_half_done() && self.is_away()
+    }
+
     /// kubeadm's DaemonSet is kept off the node.
     pub fn is_away(self) -> bool {
         matches!(self, Self::Stopping | Self::Started | Self::Finished)

@@ -51,6 +51,7 @@ pub struct Run {
     pub hosts_handed_over: usize,
     /// How many Nodes are pending. A batch does not read the others, and counts down.
     pub to_go: usize,
+    pub largest_batch: usize,
     /// The hosts that are being changed.
     pub batch: Vec<String>,
     /// Some host has a task file, a drain or an agent's restart ahead of its batch.

@@ -46,11 +46,13 @@ pub fn probes(run: &Run, ticket: &Ticket, settings: &Settings) -> Vec<Probe> {
     let mut probes = Vec::new();
     for target in targets {
         let is_node_port = target.kind == AddressKind::NodePort;
-        let peer = (is_node_port && !ticket.peers.is_empty()).then_some(Origin::Peer);
+        let is_to_compare = ticket.progress.is_cut_off() && is_everywhere(&target);
+        let peer =
+            ((is_node_port || is_to_compare) && !ticket.peers.is_empty()).then_some(Origin::Peer);
         for origin in [Origin::Host, Origin::Pod].into_iter().chain(peer) {
             let mut target = target.clone();
             // A network policy may keep any pod from it.
-            target.required &= origin != Origin::Pod;
+            target.required &= origin == Origin::Host || origin == Origin::Peer && is_node_port;
             probes.push(Probe { origin, target });
         }
     }
@@ -131,14 +133,31 @@ pub fn check_rehearsal(rehearsal: Option<&Rehearsal>, findings: &mut Findings) {
     }
 }
 
-/// What must answer after the change. A node that an earlier run left half done has no
-/// before to compare with, so there all that every node should serve must answer.
+fn is_everywhere(target: &Target) -> bool {
+    target.kind == AddressKind::Cluster && !target.local
+}
+
+/// What must answer after the change. A node that an earlier run left half done has no before of
+/// its own, so it must serve DNS, and the cluster IPs that answer on its peer.
 pub fn expected(probes: Vec<Probe>, before: Seen, has_baseline: bool) -> Vec<Probe> {
     let answered: std::collections::BTreeSet<_> = before.answered().collect();
     let is_expected = |probe: &Probe| {
-        let Target { kind, local, .. } = probe.target;
-        let is_everywhere = probe.origin != Origin::Peer && kind == AddressKind::Cluster && !local;
-        probe.target.required || answered.contains(probe) || !has_baseline && is_everywhere
+        let Probe { origin, target } = probe;
+        let is_dns = target.protocol == Protocol::Dns;
+        let on_peer = Probe {
+            origin: Origin::Peer,
+            target: target.clone(),
+        };
+        let on_peer = is_everywhere(target) && answered.contains(&on_peer);
+        let is_due = match origin {
+            // That says nothing of this node.
+            Origin::Peer if is_everywhere(target) => return false,
+            Origin::Host => on_peer || is_dns && is_everywhere(target),
+            // A network policy may keep a pod from all else.
+            Origin::Pod => on_peer && is_dns,
+            Origin::Peer => false,
+        };
+        target.required || answered.contains(probe) || !has_baseline && is_due
     };
     probes.into_iter().filter(is_expected).collect()
 }
@@ -227,10 +246,14 @@ mod tests {
             },
             target: Target {
                 address: "10.96.0.1:80".parse().unwrap(),
-                protocol: Protocol::Tcp,
+                protocol: if name == "dns" {
+                    Protocol::Dns
+                } else {
+                    Protocol::Tcp
+                },
                 kind: AddressKind::Cluster,
-                service: name.into(),
-                local: name == "local",
+                service: name.trim_start_matches('@').into(),
+                local: name.ends_with("local"),
                 required: name.ends_with('!'),
             },
         }
@@ -273,11 +296,12 @@ mod tests {
     }
 
     #[test]
-    fn what_was_dead_is_expected_only_where_there_was_no_baseline() {
-        let before = sighting("a", "b c! local");
-        let expect = |has_baseline| expected(probes("a b c! local"), alone(&before), has_baseline);
-        assert_eq!(expect(true), probes("a c!"));
-        assert_eq!(expect(false), probes("a b c!"));
+    fn without_a_baseline_dns_is_expected_and_what_answers_on_the_peer() {
+        let all = || probes("a b c! dns local policy @b @local");
+        let before = sighting("a @b @local", "b c! dns local policy");
+        let expect = |has_baseline| expected(all(), alone(&before), has_baseline);
+        assert_eq!(expect(true), probes("a c! @local"));
+        assert_eq!(expect(false), probes("a b c! dns @local"));
     }
 
     #[test]

@@ -204,9 +204,12 @@ def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     with unchanged(cluster):
         said = play(yaml_file(cluster, own | {"strategy": "free"}), fails=True)
     assert "this play's strategy is free" in said
-    assert play(yaml_file(cluster, own | {"serial": 1})).count("NODE ") == 1
+    role = {"role": REMOVE, "unproxy_context": "kubernetes-admin@kubernetes"}
+    own |= {"hosts": "kube_node:kube_control_plane", "order": "sorted", "serial": [1, 2]}
+    said = play(yaml_file(cluster, own | {"roles": [role]}), unproxy_context="another")
+    assert (said.count("NODE "), objects(cluster).keys()) == (1, {KUBEADM_CONFIG})
     play(RESTORE, "--limit=node2", core="2.16")
-    assert (marks(cluster), pod_uids(cluster).keys()) == ({"node3": "finished"}, {"node1", "node2"})
+    assert (marks(cluster).keys(), pod_uids(cluster).keys()) == ({"node1", "node3"}, {"node2"})
 
 
 def test_the_modules_examples_run(start, cluster, play, tmp_path):

@@ -10,6 +10,7 @@ import yaml
 from lab import dataplane, replacements, traffic
 from lab.api import eventually, path
 from lab.baseline import KUBEADM_CONFIG, LEASE, apply_patches, marks, objects, pod_uids, unchanged
+from lab.kubelet import FAILS
 from lab.node_state import synced_mode
 from lab.replacements import WEB_SERVICE, config_map
 from lab.runs import REMOVE, RESTORE, SWITCH, killed_after_a_batch, kubectl, yaml_file
@@ -92,6 +93,25 @@ def test_a_node_that_cannot_be_verified_is_named_first(cluster, play):
     said = play(REMOVE, fails=True, unproxy_after_batch=hook)
     assert re.search(r'"msg": \[\n +"\[interrupted\] node2 MAY HAVE NO SERVICES', said)
     assert (marks(cluster), len(pod_uids(cluster))) == ({"node2": "true"}, 3)
+
+
+def test_a_rollback_is_not_verified_by_an_earlier_probe(cluster, play):
+    cluster.install_replacement()
+    lost = [{"set_fact": {"lab_host": "gone"}}, {"raw": "true"}]
+    hook = yaml_file(cluster, {"block": lost, "when": "inventory_hostname == 'node3'"})
+    said = cluster.playbook(REMOVE, unproxy_after_batch=hook, unproxy_serial=2).stdout
+    assert "node3 MAY HAVE NO SERVICES" in said
+    assert "Rolled back: node2." in said
+    assert (marks(cluster), len(pod_uids(cluster))) == ({"node3": "true"}, 3)
+
+
+def test_one_pod_that_fails_leaves_the_rest_of_a_restore_verified(cluster, play, remove):
+    cluster.install_replacement()
+    remove()
+    cluster.api.patch(path("Node", "node2"), {"metadata": {"annotations": {FAILS: "iptables"}}})
+    said = play(RESTORE, fails=True, unproxy_rollout_timeout=15)
+    assert "] node2 MAY HAVE NO SERVICES" in said
+    assert marks(cluster) == {"node2": "true"}
 
 
 def test_a_second_run_stays_out_and_begins_where_a_killed_one_was(cluster, play, remove):

@@ -10,4 +10,4 @@
 
 - name: Finish
   ansible.builtin.include_tasks: finish.yml
-  when: ansible_play_hosts | last in ansible_play_batch
+  when: lookup('unproxy.kube.rollout_state', 'is_last_batch')

@@ -8,8 +8,8 @@
     hosts: "{{ _unproxy_round | default(ansible_play_batch) }}"
     actors: "{{ _unproxy_actors | default(0) }}"
     attempt: "{{ _unproxy_attempt }}"
-    kubeconfig: "{{ hostvars[_unproxy_api].unproxy_kubeconfig | default(unproxy_kubeconfig) }}"
-    context: "{{ hostvars[_unproxy_api].unproxy_context | default(unproxy_context) }}"
+    kubeconfig: "{{ unproxy_kubeconfig }}"
+    context: "{{ unproxy_context }}"
   loop: "{{ query('unproxy.kube.rollout_state', 'api_hosts', unproxy_api_host) }}"
   loop_control:
     loop_var: _unproxy_api

@@ -8,7 +8,7 @@
 
 - name: Hand the nodes over to kubeadm's DaemonSet
   ansible.builtin.include_tasks: hand_over.yml
-  when: lookup('unproxy.kube.rollout_state', 'goes_on')
+  when: lookup('unproxy.kube.rollout_state', 'hands_over')
 
 - name: Report
   ansible.builtin.import_tasks: report.yml

@@ -2,12 +2,9 @@
 # A play cannot have two sets of batches, so its first hosts act for those of each round.
 - name: Hand over each batch
   ansible.builtin.include_tasks: round.yml
-  vars:
-    _unproxy_rounds: "{{ query('unproxy.kube.rollout_state', 'batches') }}"
-  loop: "{{ _unproxy_rounds }}"
+  loop: "{{ query('unproxy.kube.rollout_state', 'batches') }}"
   loop_control:
     loop_var: _unproxy_round
-  when: ansible_play_batch.index(inventory_hostname) < _unproxy_rounds | map('length') | max
 
 - name: Finish
   ansible.builtin.import_tasks: api.yml

@@ -13,8 +13,9 @@ use crate::cluster::objects::lease::Denial;
 use crate::cluster::plans::{self, Names, Plan, Step, names};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Findings;
+use crate::rollout::probe::Origin;
 use crate::rollout::progress::{Change, Progress};
-use crate::rollout::run::{Job, Order, State, Visit};
+use crate::rollout::run::{Job, Order, Run, State, Visit};
 use crate::rollout::{some_of, verdict};
 
 pub const BEFORE_BATCH: &str = "before_batch";
@@ -48,14 +49,14 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// A half-done node may have no Services, and waits for nothing.
+    /// A node that is cut off may have no Services, and waits for nothing.
     pub(super) fn preparations(&self, cluster: &Snapshot) -> Vec<Step> {
         let changing = self.in_state(State::Pending).filter(|it| {
             let ticket = &it.host.ticket;
             let is_idle = ticket.change == Some(Change::Restore)
                 && !ticket.progress.is_away()
                 && cluster.daemon_set().is_some();
-            !ticket.progress.is_half_done()
+            !ticket.progress.is_cut_off()
                 && !is_idle
                 && !matches!(ticket.change, Some(Change::Clean | Change::HandOver))
         });
@@ -182,30 +183,18 @@ impl Session<'_> {
             self.run.pause.is_some() || batch().any(|it| it.settings.after_batch);
         for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
             member.settle(State::Changing);
-            let probes = verdict::probes(&self.run, &member.host.ticket, &member.settings);
-            let before = member.seen(Visit::Before, Visit::PeerBefore);
-            let ticket = &member.host.ticket;
-            let was_left_away = matches!(ticket.change, Some(Change::Remove | Change::Switch))
-                && ticket.progress.is_away();
-            let order = Order {
-                mode: self.run.mode.filter(|_| ticket.runs_kube_proxy),
-                purge: match ticket.change {
-                    Some(Change::Restore | Change::HandOver) => false,
-                    _ => self.run.job == Job::Remove || ticket.runs_kube_proxy,
-                },
-                probes: verdict::expected(
-                    probes,
-                    before,
-                    !was_left_away && before.answered().next().is_some(),
-                ),
-            };
+            let order = member.order_after_change(&self.run);
             let ticket = &mut member.host.ticket;
             ticket.order = order;
             ticket.record.started.get_or_insert(now);
             if ticket.change != Some(Change::HandOver) {
                 ticket.record.purges.clear();
             }
-            if goes_on {
+            // Where no rollback can follow, one node's failure is no reason to leave the others unverified.
+            let stays = ticket
+                .change
+                .is_none_or(|it| it.rollback(ticket.progress).is_none());
+            if goes_on || stays && ticket.problem.is_none() {
                 ticket.visits = vec![Visit::After, Visit::PeerAfter];
             }
         }
@@ -323,6 +312,28 @@ impl Session<'_> {
 pub const MOVED: &str = "another run has moved this node on or back since this one looked";
 
 impl Member {
+    fn order_after_change(&self, run: &Run) -> Order {
+        let (ticket, before) = (
+            &self.host.ticket,
+            self.seen(Visit::Before, Visit::PeerBefore),
+        );
+        let was_left_away = matches!(ticket.change, Some(Change::Remove | Change::Switch))
+            && ticket.progress.is_away();
+        let has_baseline = !was_left_away && before.answered().any(|it| it.origin != Origin::Peer);
+        Order {
+            mode: run.mode.filter(|_| ticket.runs_kube_proxy),
+            purge: match ticket.change {
+                Some(Change::Restore | Change::HandOver) => false,
+                _ => run.job == Job::Remove || ticket.runs_kube_proxy,
+            },
+            probes: verdict::expected(
+                verdict::probes(run, ticket, &self.settings),
+                before,
+                has_baseline,
+            ),
+        }
+    }
+
     /// Only a word that they ended well counts: Ansible drops a host that it cannot reach.
     pub(super) fn own_tasks_problem(&self, which: &str) -> Option<String> {
         let is_due = match which {

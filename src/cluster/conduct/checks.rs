@@ -13,7 +13,7 @@ use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::rollout::check::{Check, Findings, Refusal};
 use crate::rollout::probe::Rehearsal;
-use crate::rollout::progress::Change;
+use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{Job, State, Visit};
 use crate::rollout::{batches, some_of, verdict};
 
@@ -51,8 +51,7 @@ impl Session<'_> {
         if !refusals.is_empty() || !self.out_of_reach(&cluster)?.is_empty() {
             return self.refuse(&cluster, refusals);
         }
-        self.reply.batches = self.batches();
-        self.choose_peers();
+        self.schedule(self.batches())?;
         let count = self.reply.batches.len();
         let line = |(index, hosts): (usize, &Vec<String>)| {
             format!("Batch {} of {count}: {}", index + 1, hosts.join(", "))
@@ -287,7 +286,11 @@ impl Session<'_> {
             let at_once = restores && given.is_empty();
             batches::Member {
                 item: it.host.name.clone(),
-                half_done: it.host.ticket.progress.is_half_done() && !at_once,
+                progress: if at_once {
+                    Progress::Untouched
+                } else {
+                    it.host.ticket.progress
+                },
                 alone: it.host.control_plane && !at_once,
                 sizes: match given {
                     [] if at_once => &[batches::ALL],
@@ -299,8 +302,19 @@ impl Session<'_> {
         batches::plan(members.collect())
     }
 
+    pub(super) fn schedule(&mut self, batches: Vec<Vec<String>>) -> Result<()> {
+        self.run.largest_batch = batches.iter().map(Vec::len).max().unwrap_or_default();
+        self.reply.batches = batches;
+        self.choose_peers();
+        // The Lease must now outlast such a batch.
+        if self.run.holds_lock {
+            self.server.lock(&self.claim(), false)?;
+        }
+        Ok(())
+    }
+
     /// Best is a host of another batch, since the node's own batch may fail with it.
-    pub(super) fn choose_peers(&mut self) {
+    fn choose_peers(&mut self) {
         const MOST_PEERS: usize = 3;
         let is_up = |it: &&Member| !it.is(State::Unreachable) && !it.is(State::NotReady);
         let up: Vec<_> = self

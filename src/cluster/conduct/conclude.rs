@@ -265,9 +265,9 @@ impl Session<'_> {
                 _ if is_untouched => member.settle(State::Refused),
                 Some(_) => member.settle(State::RollingBack),
                 None => {
-                    staying.push(member.host.name.clone());
                     let is_sound = member.host.ticket.record.problems.is_empty()
                         && !member.host.ticket.visits.is_empty();
+                    staying.extend((!is_sound).then(|| member.host.name.clone()));
                     member.settle(if is_sound { State::Done } else { State::Failed });
                 }
             }

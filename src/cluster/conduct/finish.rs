@@ -107,12 +107,11 @@ impl Session<'_> {
             }
         }
         let at_most = [batches::Size::Hosts(self.call.actors)];
-        self.reply.batches = self
+        let rounds = self
             .batches()
             .into_iter()
-            .flat_map(|it| batches::cut(it, &at_most))
-            .collect();
-        self.choose_peers();
+            .flat_map(|it| batches::cut(it, &at_most));
+        self.schedule(rounds.collect())?;
         Ok(!self.reply.batches.is_empty() || self.pending(cluster)?.is_empty())
     }
 

@@ -243,6 +243,7 @@ impl Session<'_> {
     fn claim(&self) -> Claim {
         const MARGIN: Duration = Duration::from_secs(60);
         const FOR_THE_OPERATOR: u64 = 300;
+        const FOR_EACH_HOST: u64 = 2;
         let until_next_call = self.longest(|it| {
             let has_tasks = it.before_batch || it.after_batch || it.pause == Some(Pause::Confirm);
             let pause = if let Some(Pause::Seconds(seconds)) = it.pause {
@@ -252,9 +253,15 @@ impl Session<'_> {
             };
             it.wait_timeout + Duration::from_secs(pause + u64::from(has_tasks) * FOR_THE_OPERATOR)
         });
+        // In a play of the operator's, the batch is whoever is in the call.
+        let hosts = self.run.largest_batch.max(if self.may_end() {
+            0
+        } else {
+            self.members.len()
+        });
         Claim {
             id: self.call.id.clone(),
-            seconds: (MARGIN + until_next_call).as_secs(),
+            seconds: (MARGIN + until_next_call).as_secs() + FOR_EACH_HOST * hosts as u64,
             // The try before this one may have ended the run.
             renews: self.run.holds_lock && !(self.call.repeated && self.may_end()),
             replaces: self.call.dead_holder.clone(),
@@ -344,10 +351,14 @@ impl Session<'_> {
 fn interrupted(nodes: &Names) -> Refusal {
     Refusal {
         check: Check::Interrupted,
-        problem: format!("{} MAY HAVE NO SERVICES: a change began there, and was not verified", some_of(nodes)),
-        remedy: "Run this playbook again with that host up and within --limit, or restore (after a \
-                 switch: switch_mode with the old mode). If the host is gone for good, delete its Node"
-            .into(),
+        problem: format!(
+            "{} MAY HAVE NO SERVICES: a change began there, and was not verified",
+            some_of(nodes)
+        ),
+        remedy:
+            "Once that host is up, run this again for it first (--limit), or run restore (after a \
+                 switch: switch_mode with the old mode). If it is gone for good, delete its Node"
+                .into(),
     }
 }
 

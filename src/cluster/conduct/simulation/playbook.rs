@@ -198,7 +198,9 @@ impl<'a> Playbook<'a> {
             self.in_doubt.clone_from(&reply.run.batch);
             self.run = reply.run;
             for (name, ticket) in reply.tickets {
-                self.hosts.get_mut(&name).expect("a host").ticket = ticket;
+                let host = self.hosts.get_mut(&name).expect("a host");
+                host.seen.retain(|visit, _| !ticket.visits.contains(visit));
+                host.ticket = ticket;
             }
             if matches!(stage, Stage::Plan | Stage::Finish) {
                 self.batches = reply.batches;
