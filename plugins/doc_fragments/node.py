@@ -20,7 +20,7 @@ options:
     type: path
   exclude_cidrs:
     description:
-      - IPVS services, addresses and flows in these ranges stay, whatever the evidence.
+      - IPVS services, addresses and flows in these ranges stay, even if they are kube-proxy's.
       - A bare address is a /32 or a /128.
     type: list
     elements: str
@@ -34,7 +34,7 @@ options:
     default: []
   service_cidrs:
     description:
-      - Ranges whose IPVS services are kube-proxy's, for a node that has lost the evidence.
+      - Ranges whose IPVS services are kube-proxy's, on a node that has lost its ipsets and kube-ipvs0.
     type: list
     elements: str
     default: []

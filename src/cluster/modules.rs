@@ -119,7 +119,7 @@ pub const SWITCH: Module = Module {
             "finished",
             Kind::Bool,
             "true",
-            "Count the nodes as done. The switch ends once all Nodes are; false keeps the way back open.",
+            "Count the nodes as done. The switch ends once all Nodes are; false keeps a rollback possible.",
         ),
         Opt::new(
             "skip_checks",

@@ -99,10 +99,13 @@ impl Snapshot {
         ))
     }
 
-    /// How far the rollout is on a node. Labels mean nothing to a DaemonSet without the fence,
+    /// How far the rollout is on a node. Labels mean nothing to a DaemonSet without our node affinity,
     /// such as one that an upgrade has put back.
     pub fn progress(&self, rollout: Rollout, node: &Value) -> Progress {
-        rollout.progress(node, self.daemon_set().is_none_or(|it| rollout.fences(it)))
+        rollout.progress(
+            node,
+            self.daemon_set().is_none_or(|it| rollout.has_affinity(it)),
+        )
     }
 
     /// kube-proxy's release, or where its image does not tell, the API server's.

@@ -250,7 +250,7 @@ impl Session<'_> {
 
     /// Each node by itself: what fails on one does not keep the others from going back.
     fn roll_back(&mut self, cluster: &Snapshot) -> Result<()> {
-        let (rollout, mut way_back, mut staying) = (self.rollout(), None, Vec::new());
+        let (rollout, mut rollback, mut staying) = (self.rollout(), None, Vec::new());
         for member in self.members.iter_mut().filter(|it| it.is(State::Changing)) {
             let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
             let ticket = &member.host.ticket;
@@ -260,7 +260,7 @@ impl Session<'_> {
                 .filter(|_| cluster.daemon_set().is_some());
             let is_untouched =
                 now == Some(ticket.progress) && !ticket.progress.is_half_done() && back.is_some();
-            way_back = way_back.or(back);
+            rollback = rollback.or(back);
             match back {
                 _ if is_untouched => member.settle(State::Refused),
                 Some(_) => member.settle(State::RollingBack),
@@ -286,13 +286,13 @@ impl Session<'_> {
             .in_state(State::RollingBack)
             .filter_map(|it| it.node(cluster))
             .collect();
-        let mut plan = match way_back {
+        let mut plan = match rollback {
             None => Plan::default(),
             Some(Change::Restore) => plans::restore::roll_back(cluster, &nodes),
             Some(change) => self.move_pods(cluster, &nodes, change == Change::Switch)?,
         };
         plan.advance(cluster, rollout, &verified, Event::Verify);
-        let mode = match (way_back, self.switch(cluster)?) {
+        let mode = match (rollback, self.switch(cluster)?) {
             (Some(Change::Switch), Some(switch)) => Some(switch.interim_mode),
             (_, Some(switch)) => Some(switch.own_mode),
             _ => self.run.configured_mode,
@@ -347,8 +347,11 @@ impl Session<'_> {
         if cluster.all(NODE).all(is_untouched) {
             match self.switch(&cluster)? {
                 Some(switch) if switch.has_leftovers() => switch.tidy(&mut plan),
-                None if cluster.daemon_set().is_some_and(|it| REMOVAL.fences(it)) => {
-                    plan.unfence(REMOVAL)
+                None if cluster
+                    .daemon_set()
+                    .is_some_and(|it| REMOVAL.has_affinity(it)) =>
+                {
+                    plan.remove_affinity(REMOVAL)
                 }
                 _ => {}
             }

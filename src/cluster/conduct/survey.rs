@@ -19,6 +19,8 @@ use crate::rollout::run::{Job, State, Ticket, Visit};
 use crate::rollout::settings::Settings;
 use crate::rollout::some_of;
 
+type Reader = fn(&Settings) -> String;
+
 impl Session<'_> {
     pub(super) fn survey(&mut self, mut problems: Vec<(String, Refusal)>) -> Result<()> {
         let cluster = self.server.snapshot(Needs::default())?;
@@ -102,7 +104,7 @@ impl Session<'_> {
 
     /// The settings that the cluster has only one of.
     fn disagreements(&self) -> Vec<String> {
-        let values: [(&str, fn(&Settings) -> String); 3] = [
+        let values: [(&str, Reader); 3] = [
             ("unproxy_mode", |it| {
                 it.mode.map(|it| it.to_string()).unwrap_or_default()
             }),
@@ -133,7 +135,7 @@ impl Session<'_> {
         problems
     }
 
-    fn hosts_by(&self, value: fn(&Settings) -> String) -> BTreeMap<String, Vec<&str>> {
+    fn hosts_by(&self, value: Reader) -> BTreeMap<String, Vec<&str>> {
         let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for member in &self.members {
             hosts
@@ -203,8 +205,8 @@ impl Session<'_> {
             .or(saved.get(&kubeadm::daemon_set()))
             .cloned();
         for it in daemon_set.iter_mut() {
-            REMOVAL.unfence(it);
-            SWITCH.unfence(it);
+            REMOVAL.remove_affinity(it);
+            SWITCH.remove_affinity(it);
         }
         let hiding = cluster
             .all_in(POD, NAMESPACE)

@@ -65,7 +65,7 @@ pub fn snapshot(api: &Api, scope: &Scope) -> Result<Snapshot> {
 impl Scope {
     /// The batch, if that is enough to go by.
     pub fn narrowed(&self, daemon_set: Option<&Value>) -> Option<&BTreeSet<String>> {
-        let is_rolling = |it| rollout::REMOVAL.fences(it) || rollout::SWITCH.fences(it);
+        let is_rolling = |it| rollout::REMOVAL.has_affinity(it) || rollout::SWITCH.has_affinity(it);
         let batch = match self {
             // A rollout's first batch takes an earlier one's labels off all Nodes.
             Self::Batch(batch) if daemon_set.is_none_or(is_rolling) => batch,

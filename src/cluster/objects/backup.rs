@@ -30,7 +30,7 @@ impl Backup {
     pub fn of(live: impl Fn(&Target) -> Option<Value>) -> Self {
         let saved = |target: Target| {
             let mut object = live(&target)?;
-            rollout::REMOVAL.unfence(&mut object);
+            rollout::REMOVAL.remove_affinity(&mut object);
             // The token Secrets of older clusters go with their account.
             take(&mut object, "", "secrets");
             Some((target, as_manifest(&object)))

@@ -1,4 +1,4 @@
-//! How a rollout is kept in the cluster: a label on each node that it has reached, and a fence in
+//! How a rollout is kept in the cluster: a label on each node that it has reached, and a node affinity in
 //! kube-proxy's DaemonSet that keeps its pods off those nodes. The key's `v1` is the format version.
 
 use serde_json::{Value, json};
@@ -55,9 +55,9 @@ impl Rollout {
         json!({"metadata": {"labels": labels}})
     }
 
-    /// `fenced` says whether the rollout's own label has any effect.
-    pub fn progress(self, node: &Value, fenced: bool) -> Progress {
-        match node.label(self.key).filter(|_| fenced) {
+    /// `has_affinity` says whether the rollout's own label has any effect.
+    pub fn progress(self, node: &Value, has_affinity: bool) -> Progress {
+        match node.label(self.key).filter(|_| has_affinity) {
             Some(STOPPING) => Progress::Stopping,
             Some(FINISHED) => Progress::Finished,
             Some(_) => Progress::Started,
@@ -82,8 +82,8 @@ impl Rollout {
         let without_our_edits = |template: Value| {
             let mut plain = daemon_set.clone();
             plain["spec"]["template"] = template;
-            REMOVAL.unfence(&mut plain);
-            SWITCH.unfence(&mut plain);
+            REMOVAL.remove_affinity(&mut plain);
+            SWITCH.remove_affinity(&mut plain);
             plain["spec"]["template"].take()
         };
         let plain = without_our_edits(daemon_set["spec"]["template"].clone());
@@ -103,13 +103,13 @@ impl Rollout {
         Some((unedited.first()?.label(REVISION)?, pods.collect()))
     }
 
-    pub fn fences(self, daemon_set: &Value) -> bool {
+    pub fn has_affinity(self, daemon_set: &Value) -> bool {
         daemon_set.annotation(self.key).is_some()
     }
 
     /// `OnDelete` comes in the same write, or the new affinity would restart every pod.
-    pub fn fence(self, daemon_set: &mut Value) {
-        if self.fences(daemon_set) {
+    pub fn add_affinity(self, daemon_set: &mut Value) {
+        if self.has_affinity(daemon_set) {
             return;
         }
         let own = update_on_delete(daemon_set);
@@ -121,7 +121,7 @@ impl Rollout {
     }
 
     /// Undoes our edits and no other. The pods from before it match the template again, and stay.
-    pub fn unfence(self, daemon_set: &mut Value) {
+    pub fn remove_affinity(self, daemon_set: &mut Value) {
         let Some(own) = take(daemon_set, "/metadata/annotations", self.key) else {
             return;
         };
@@ -181,7 +181,7 @@ pub fn interim_copy(object: &Value) -> Value {
 /// kube-proxy's DaemonSet for the nodes that a switch has reached, on the interim ConfigMap.
 pub fn interim_of(daemon_set: &Value) -> Value {
     let mut own = daemon_set.clone();
-    SWITCH.unfence(&mut own);
+    SWITCH.remove_affinity(&mut own);
     let mut interim = interim_copy(&own);
     update_on_delete(&mut interim);
     let spec = &mut interim["spec"];
@@ -227,7 +227,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fence_keeps_off_labelled_nodes_only_and_comes_off_whole() {
+    fn our_affinity_keeps_off_labelled_nodes_only_and_comes_off_whole() {
         let named = json!([{"key": "metadata.name", "operator": "In", "values": ["a"]}]);
         let zoned = json!([{"key": "zone", "operator": "Exists"}]);
         let terms = json!([{"matchFields": named}, {}, {"matchExpressions": zoned}]);
@@ -240,17 +240,17 @@ mod tests {
                 "metadata": {"annotations": {}},
                 "spec": {"updateStrategy": {"type": "RollingUpdate"}, "template": {"spec": spec}},
             });
-            let mut fenced = original.clone();
-            REMOVAL.fence(&mut fenced);
-            REMOVAL.fence(&mut fenced);
+            let mut edited = original.clone();
+            REMOVAL.add_affinity(&mut edited);
+            REMOVAL.add_affinity(&mut edited);
             for name in ["a", "b"] {
                 let mut node = json!({"metadata": {"name": name}});
-                assert_eq!(runs_on(&fenced, &node), runs_on(&original, &node));
+                assert_eq!(runs_on(&edited, &node), runs_on(&original, &node));
                 node["metadata"]["labels"] = json!({REMOVAL.key: STARTED, "zone": "x"});
-                assert!(!runs_on(&fenced, &node));
+                assert!(!runs_on(&edited, &node));
             }
-            REMOVAL.unfence(&mut fenced);
-            assert_eq!(fenced, original);
+            REMOVAL.remove_affinity(&mut edited);
+            assert_eq!(edited, original);
         }
     }
 }

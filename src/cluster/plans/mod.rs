@@ -243,23 +243,26 @@ impl Plan {
         }
     }
 
-    /// Labels from an earlier rollout go first: the fence would take kube-proxy off their nodes.
-    fn fence(&mut self, cluster: &Snapshot, rollout: Rollout) {
-        if cluster.daemon_set().is_some_and(|it| !rollout.fences(it)) {
+    /// Labels from an earlier rollout go first: our node affinity would take kube-proxy off their nodes.
+    fn add_affinity(&mut self, cluster: &Snapshot, rollout: Rollout) {
+        if cluster
+            .daemon_set()
+            .is_some_and(|it| !rollout.has_affinity(it))
+        {
             self.clear_void_labels(cluster, rollout);
             let what = format!("keep off nodes labelled {}; update OnDelete", rollout.key);
             self.edit(kubeadm::daemon_set(), what, move |it| {
-                rollout.fence(it);
+                rollout.add_affinity(it);
                 Ok(())
             });
         }
     }
 
-    pub fn unfence(&mut self, rollout: Rollout) {
+    pub fn remove_affinity(&mut self, rollout: Rollout) {
         self.steps.push(Step::KeepPods);
         let what = "its own affinity and update strategy again";
         self.edit(kubeadm::daemon_set(), what, move |it| {
-            rollout.unfence(it);
+            rollout.remove_affinity(it);
             Ok(())
         });
     }

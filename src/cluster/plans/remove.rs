@@ -74,7 +74,7 @@ fn take_off<'a>(
         !cluster.progress(REMOVAL, node).is_away() && cluster.daemon_set().is_some()
     });
     if !new.is_empty() {
-        plan.fence(cluster, REMOVAL);
+        plan.add_affinity(cluster, REMOVAL);
         plan.advance(cluster, REMOVAL, &new, Event::Remove);
     }
     if request.wait {

@@ -44,7 +44,7 @@ pub fn plan(
         return Ok(plan);
     }
     let mut daemon_set = found.clone();
-    REMOVAL.unfence(&mut daemon_set);
+    REMOVAL.remove_affinity(&mut daemon_set);
     image.inspect(|image| set_image(&mut daemon_set, image));
     if request.checks(Check::Version) && (is_deleted || image.is_some()) {
         let image = daemon_set.text(&pod::image_pointer(&daemon_set));
@@ -87,7 +87,7 @@ pub fn plan(
                 },
             );
         }
-        REMOVAL.fence(&mut daemon_set);
+        REMOVAL.add_affinity(&mut daemon_set);
     }
     for node in those(&wanted, |node| {
         is_deleted && plan.to_verify.contains(node.name())
@@ -107,19 +107,22 @@ pub fn plan(
     let freed = those(&labelled(cluster, REMOVAL), |node| {
         chosen_names.contains(node.name())
     });
-    let unfences = stay_off.is_empty() && cluster.daemon_set().is_some_and(|it| REMOVAL.fences(it));
-    // Without the fence the labels no longer show a half-done node, so a caller that verifies
-    // marks them first. For any other the fence goes first, and the pods start from the final template.
-    if unfences && plan.to_verify.is_empty() {
-        plan.unfence(REMOVAL);
+    let ends_the_rollout = stay_off.is_empty()
+        && cluster
+            .daemon_set()
+            .is_some_and(|it| REMOVAL.has_affinity(it));
+    // Without our node affinity the labels no longer show a half-done node, so a caller that verifies
+    // marks them first. For any other our node affinity goes first, and the pods start from the final template.
+    if ends_the_rollout && plan.to_verify.is_empty() {
+        plan.remove_affinity(REMOVAL);
     }
     plan.advance(cluster, REMOVAL, &freed, Event::Return);
     plan.clear_void_labels(cluster, REMOVAL);
     if request.wait {
         plan.wait(KUBE_PROXY, &up, Pods::Ready);
     }
-    if unfences && !plan.to_verify.is_empty() {
-        plan.unfence(REMOVAL);
+    if ends_the_rollout && !plan.to_verify.is_empty() {
+        plan.remove_affinity(REMOVAL);
     }
     plan.outcome = match stay_off.is_empty() {
         true => "in the cluster, with no node kept from it".into(),
@@ -136,7 +139,7 @@ pub fn plan(
 pub fn roll_back(cluster: &Snapshot, nodes: &[&Value]) -> Plan {
     let mut plan = Plan::verifying(names(nodes));
     if let Some(mut daemon_set) = cluster.daemon_set().cloned() {
-        REMOVAL.unfence(&mut daemon_set);
+        REMOVAL.remove_affinity(&mut daemon_set);
         plan.advance(cluster, REMOVAL, nodes, Event::Return);
         plan.wait(
             KUBE_PROXY,

@@ -72,7 +72,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, mode: Mode) -> Result<Plan> {
 impl<'a> Switch<'a> {
     /// `None`, with a refusal, where the cluster is in the middle of something else.
     pub fn to(mode: Mode, cluster: &'a Snapshot, findings: &mut Findings) -> Result<Option<Self>> {
-        let daemon_set = cluster.daemon_set().filter(|it| !REMOVAL.fences(it));
+        let daemon_set = cluster.daemon_set().filter(|it| !REMOVAL.has_affinity(it));
         let (Some(daemon_set), Some(config_map)) =
             (daemon_set, cluster.get(&kubeadm::config_map()))
         else {
@@ -100,7 +100,7 @@ impl<'a> Switch<'a> {
             _ => Phase::Forward,
         };
         let mut daemon_set = daemon_set.clone();
-        SWITCH.unfence(&mut daemon_set);
+        SWITCH.remove_affinity(&mut daemon_set);
         Ok(Some(Self {
             cluster,
             phase,
@@ -198,7 +198,7 @@ impl<'a> Switch<'a> {
             return Ok(());
         }
         self.copy_config(plan)?;
-        plan.fence(self.cluster, SWITCH);
+        plan.add_affinity(self.cluster, SWITCH);
         let programs = self.to_hide(self.own_mode, self.interim_mode, gapless);
         let target = rollout::interim_daemon_set();
         match (self.cluster.get(&target), programs) {
@@ -328,7 +328,7 @@ impl<'a> Switch<'a> {
 
     /// Once kubeadm's DaemonSet has every node.
     pub fn tidy(&self, plan: &mut Plan) {
-        plan.unfence(SWITCH);
+        plan.remove_affinity(SWITCH);
         plan.steps.push(Step::Delete(rollout::interim_daemon_set()));
         plan.clear_void_labels(self.cluster, SWITCH);
         plan.steps.push(Step::Delete(rollout::interim_config_map()));
@@ -340,7 +340,7 @@ impl<'a> Switch<'a> {
             || self
                 .cluster
                 .daemon_set()
-                .is_some_and(|it| SWITCH.fences(it))
+                .is_some_and(|it| SWITCH.has_affinity(it))
     }
 
     fn check(&self, findings: &mut Findings, nodes: &[&Value]) {

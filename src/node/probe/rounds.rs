@@ -96,8 +96,8 @@ fn most_at_once() -> usize {
         rlim_cur: limit.rlim_max.min(MOST_AT_ONCE + SPARE_DESCRIPTORS),
         ..limit
     };
-    // SAFETY: the call reads one `rlimit`, and is given one.
     if raised.rlim_cur > limit.rlim_cur
+        // SAFETY: the call reads one `rlimit`, and is given one.
         && unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raised) } == 0
     {
         limit = raised;

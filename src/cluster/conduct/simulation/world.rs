@@ -133,8 +133,10 @@ impl World {
     pub fn is_half_done(&self, name: &str) -> bool {
         let daemon_set = self.objects.get(&kubeadm::daemon_set());
         [REMOVAL, SWITCH].iter().any(|rollout| {
-            let fenced = daemon_set.is_none_or(|it| rollout.fences(it));
-            rollout.progress(self.node(name), fenced).is_half_done()
+            let has_affinity = daemon_set.is_none_or(|it| rollout.has_affinity(it));
+            rollout
+                .progress(self.node(name), has_affinity)
+                .is_half_done()
         })
     }
 
