@@ -9,7 +9,8 @@ options:
     description:
       - Leave all that this mode of kube-proxy uses, so that only what other modes left is removed.
       - V(configured) takes the mode from O(config_file). An empty mode there is the default of the
-        kube-proxy that runs. If none runs it is iptables, unless the node has only nftables mode's rules.
+        kube-proxy that runs. If none runs it is iptables, unless the node has only nftables
+        mode's rules.
     type: str
     choices: [none, iptables, ipvs, nftables, configured]
     default: none
@@ -34,7 +35,8 @@ options:
     default: []
   service_cidrs:
     description:
-      - Ranges whose IPVS services are kube-proxy's, on a node that has lost its ipsets and kube-ipvs0.
+      - Ranges whose IPVS services are kube-proxy's, on a node that has lost its ipsets and
+        kube-ipvs0.
     type: list
     elements: str
     default: []

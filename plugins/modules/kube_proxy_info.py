@@ -55,8 +55,8 @@ options:
     version_added: 0.2.0
   saved_rules:
     description:
-      - With V(purge), RV(hazards) also has the traffic that the rule files loaded at boot would drop
-        once kube-proxy's lines are out of them. No file is changed.
+      - With V(purge), RV(hazards) also has the traffic that the rule files loaded at boot would
+        drop once kube-proxy's lines are out of them. No file is changed.
     type: str
     choices: [warn, purge]
     default: warn

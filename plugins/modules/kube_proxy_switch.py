@@ -15,8 +15,8 @@ description:
     restarts kube-proxy on every node, in batches.
   - Settings of the old mode's section of the config are copied to the new mode's.
   - It does not look at the nodes. kube-proxy may delete other programs' IPVS services when it
-    starts in nftables or IPVS mode; the playbook C(unproxy.kube.switch_mode) checks for those, keeps
-    the old mode serving until the new one has synced, and purges what the old mode left.
+    starts in nftables or IPVS mode; the playbook C(unproxy.kube.switch_mode) checks for those,
+    keeps the old mode serving until the new one has synced, and purges what the old mode left.
 author:
   - The unproxy.kube contributors (!UNKNOWN)
 extends_documentation_fragment:

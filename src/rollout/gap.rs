@@ -59,7 +59,7 @@ pub fn refuse(obstacle: &str, remedy: &str, findings: &mut Findings) {
         Check::Gap,
         format!(
             "kube-proxy would delete the old mode's rules before it has written its own, since {obstacle}. \
-             New connections would fail until its first sync: expect half a second, and 2 s more for \
+             New connections would fail until its first sync: expect half a second, and up to 2 s more for \
              each 100 Services"
         ),
         format!("{remedy}, or skip this check and drain each batch with unproxy_drain"),

@@ -1,5 +1,6 @@
 //! Whether a node's probes verify it: what answered before must answer after.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use super::check::{Check, Findings};
@@ -83,19 +84,29 @@ impl<'a> Seen<'a> {
     }
 }
 
-pub fn describe(outcome: &Outcome) -> String {
-    let Probe { origin, target } = &outcome.probe;
-    let error = outcome.error.as_deref().unwrap_or_default();
-    format!("{target} does not answer from {origin} ({error})")
+/// One clause for each origin.
+fn describe<'a>(silent: impl IntoIterator<Item = &'a Outcome>) -> Option<String> {
+    let mut by_origin: BTreeMap<_, (Vec<_>, BTreeSet<_>)> = BTreeMap::new();
+    for Outcome { probe, error } in silent {
+        let (targets, errors) = by_origin.entry(probe.origin).or_default();
+        targets.push(&probe.target);
+        errors.extend(error);
+    }
+    let clauses = by_origin.into_iter().map(|(origin, (targets, errors))| {
+        let verb = if targets.len() == 1 { "does" } else { "do" };
+        format!(
+            "{} {verb} not answer from {origin} ({})",
+            some_of(targets),
+            some_of(errors)
+        )
+    });
+    Some(Vec::from_iter(clauses).join("; ")).filter(|it| !it.is_empty())
 }
 
 /// Without an answer before the change, silence after it would mean nothing.
 pub fn check_baseline(probes: &[Probe], before: Seen, findings: &mut Findings) {
     let silent = before.outcomes().filter(|it| it.error.is_some());
-    let mut problems: Vec<_> = silent
-        .filter(|it| it.probe.target.required)
-        .map(describe)
-        .collect();
+    let mut problems = Vec::from_iter(describe(silent.filter(|it| it.probe.target.required)));
     if let Some(error) = before.peer_error()
         && probes
             .iter()
@@ -126,7 +137,7 @@ pub fn check_rehearsal(rehearsal: Option<&Rehearsal>, findings: &mut Findings) {
             Check::Rehearsal,
             format!(
                 "without kube-proxy, {}",
-                some_of(outcomes.iter().map(describe))
+                describe(outcomes).unwrap_or_default()
             ),
             "Mend the replacement. unproxy_rehearse=false goes on without a rehearsal",
         );
@@ -140,7 +151,7 @@ fn is_everywhere(target: &Target) -> bool {
 /// What must answer after the change. A node that an earlier run left half done has no before of
 /// its own, so it must serve DNS, and the cluster IPs that answer on its peer.
 pub fn expected(probes: Vec<Probe>, before: Seen, has_baseline: bool) -> Vec<Probe> {
-    let answered: std::collections::BTreeSet<_> = before.answered().collect();
+    let answered: BTreeSet<_> = before.answered().collect();
     let is_expected = |probe: &Probe| {
         let Probe { origin, target } = probe;
         let is_dns = target.protocol == Protocol::Dns;
@@ -198,7 +209,7 @@ pub fn judge(
                 true => verdict
                     .not_verified
                     .push(format!("{target}: it has no endpoints now")),
-                false => silent.push(describe(outcome)),
+                false => silent.push(outcome),
             }
         } else if own.served_by_kube_proxy.contains(probe) {
             let line = format!(
@@ -212,9 +223,7 @@ pub fn judge(
             verdict.verified.push(probe.clone());
         }
     }
-    verdict
-        .problems
-        .extend((!silent.is_empty()).then(|| some_of(silent)));
+    verdict.problems.extend(describe(silent));
     if let Some(error) = after.peer_error() {
         let line = format!("the probe from another host could not run: {error}");
         match expected

@@ -131,7 +131,7 @@ def test_a_broken_replacement_stops_at_the_first_node(start, cluster, play):
     before = pod_uids(cluster)
     said = play(REMOVE, fails=True, unproxy_probe_attempts=2, unproxy_rehearse=False)
     assert "Stopped at node2. No later node was touched." in said
-    assert re.search("node2: .*10.96.0.1:443.* does not answer", said)
+    assert re.search("node2: .*10.96.0.1:443.* do not answer", said)
     assert "Rolled back: node2. The probed Services answer there again" in said
     assert traffic.answers(cluster.nodes[1], WEB_SERVICE)
     assert (objects(cluster), marks(cluster)) == (start.objects, {})

@@ -1,41 +1,17 @@
 """Stand-ins for kube-proxy's replacements, since no network plugin can be run here.
 
 The objects have the names and fields of the products' published charts and manifests; their pods
-run nothing. Traffic goes through a few nftables rules.
+run nothing. Traffic goes through the rules of dataplane.py.
 """
 
 from typing import Any
 
 from lab.api import PORT, Object, plural
 from lab.control_plane import ADDRESS
-from lab.hosts import Host
-from lab.traffic import BACKEND_PORT
 
 API_SERVICE = ("10.96.0.1", 443)
 WEB_SERVICE = ("10.96.0.80", 80)
 NODE_PORT = 30080
-
-# Ahead of kube-proxy's rules, as eBPF programs are.
-DATAPLANE = f"""
-table ip stand-in {{
-  chain services {{
-    ip daddr {API_SERVICE[0]} tcp dport {API_SERVICE[1]} dnat to {ADDRESS}:{PORT}
-    ip daddr {WEB_SERVICE[0]} tcp dport {WEB_SERVICE[1]} dnat to {ADDRESS}:{BACKEND_PORT}
-    fib daddr type local tcp dport {NODE_PORT} dnat to {ADDRESS}:{BACKEND_PORT}
-  }}
-  chain output {{ type nat hook output priority -110; jump services; }}
-  chain prerouting {{ type nat hook prerouting priority -110; jump services; }}
-  chain postrouting {{ type nat hook postrouting priority 90; ct status dnat masquerade; }}
-}}
-"""
-
-
-def start_dataplane(host: Host) -> None:
-    host.run("nft", "-f", "-", input=f"add table ip stand-in; flush table ip stand-in{DATAPLANE}")
-
-
-def break_dataplane(host: Host) -> None:
-    host.run("nft", "flush chain ip stand-in services")
 
 
 def manifest(version: str, kind: str, name: str, namespace: str = "", **fields: Any) -> Object:

@@ -81,8 +81,8 @@ def test_a_real_pod_is_found_and_rehearsed_from(cluster):
     done = cluster.playbook("unproxy.kube.remove", unproxy_probe_attempts=1)
     assert done.returncode
     assert "without kube-proxy, " in done.stdout
-    assert "does not answer from a pod" in done.stdout
-    assert "does not answer from the host" not in done.stdout
+    assert "not answer from a pod" in done.stdout
+    assert "not answer from the host" not in done.stdout
     assert all(map(runs_kube_proxy, cluster.nodes))
 
 
