@@ -19,7 +19,7 @@
       ansible.builtin.import_tasks: api.yml
       vars:
         _unproxy_stage: stop
-        _unproxy_title: Verify the rollback, and end the run
+        _unproxy_title: Verify any rollback, and end the run
 
     - name: Report
       ansible.builtin.import_tasks: report.yml
