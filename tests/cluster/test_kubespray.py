@@ -37,7 +37,9 @@ def test_the_wrappers_remove_kube_proxy_under_the_network_tags_alone(cluster, pl
     with unchanged(cluster):
         assert "unproxy.kube" not in play(install, "--tags=etcd,apps", **CILIUM)
 
-    said = play(install, "--tags=cilium", "--limit=node2", core="2.18", **CILIUM, **hooks)
+    # Kubespray's own tag is a template, which sees -e but not the inventory.
+    flags = ["--tags=cilium", "-ekube_network_plugin=cilium", "--limit=node2"]
+    said = play(install, *flags, core="2.18", **CILIUM, **hooks)
     assert re.search(f"{kubespray.INSTALLED}.*before ran.*after ran", said, re.S)
     assert pod_uids(cluster).keys() == {"node1", "node3"}
 
