@@ -1,4 +1,4 @@
-"""Measures calls of the cluster modules on a real API server with thousands of Nodes.
+"""Measures calls of the cluster modules on a real API server with many Nodes, and on a mock.
 
 All run in check mode with every check on, after one node has been taken off kube-proxy. The peer
 only lists the same Nodes and pods. Bytes are those that the caller's network device received.
@@ -10,6 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
+import api_mock
 from api_cluster import LargeCluster, node_name
 
 from lab import tools
@@ -40,12 +41,13 @@ def beginning_of_a_batch() -> Object:
     return {"stage": "begin", "run": {"job": "remove"}, "hosts": [{**host, "ticket": ticket}]}
 
 
-def cases(folder: Path) -> dict[str, list[str | Path]]:
+def cases(folder: Path, kubeconfig: str) -> dict[str, list[str | Path]]:
     def call(module: str, case: str, **arguments: object) -> list[str | Path]:
-        (folder / case).write_text(json.dumps({**arguments, "_ansible_check_mode": True}))
+        arguments |= {"kubeconfig": kubeconfig, "_ansible_check_mode": True}
+        (folder / case).write_text(json.dumps(arguments))
         return ["env", "-i", tools.binary(module), folder / case]
 
-    listing = ["--kubeconfig=/etc/kubernetes/admin.conf", "--cache-dir=/run/cache", "-nkube-system"]
+    listing = [f"--kubeconfig={kubeconfig}", "--cache-dir=/run/cache", "-nkube-system"]
     return {
         PEER: [tools.kubernetes("kubectl"), *PEER.split()[1:], *listing],
         "kube_proxy_remove, all nodes": call("kube_proxy_remove", "all"),
@@ -54,15 +56,15 @@ def cases(folder: Path) -> dict[str, list[str | Path]]:
     }
 
 
-def report(cluster: LargeCluster, folder: Path, runs: int) -> None:
+def report(cluster: LargeCluster, folder: Path, kubeconfig: str, size: str, runs: int) -> None:
     medians = {}
-    for label, words in cases(folder).items():
+    for label, words in cases(folder, kubeconfig).items():
         figures = zip(*(measure(cluster.client, words) for _ in range(runs)), strict=True)
         medians[label] = seconds, cpu, peak, read = [statistics.median(it) for it in figures]
         if label != PEER and not json.loads(cluster.client.sh("cat /run/said"))["changed"]:
             sys.exit(f"{label} found nothing to do: {cluster.client.sh('cat /run/said')}")
         print(
-            f"| {label} | {cluster.size} | {peak:.0f} MiB | {read:.2f} MB | {cpu:.2f} s "
+            f"| {label} | {size} | {peak:.0f} MiB | {read:.2f} MB | {cpu:.2f} s "
             f"| {seconds:.2f} s | {seconds / medians[PEER][0]:.2f}x |",
             flush=True,
         )
@@ -70,18 +72,25 @@ def report(cluster: LargeCluster, folder: Path, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 5000])
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--times", type=int, default=5, help="how much larger the mock is")
     parser.add_argument("--runs", type=int, default=3, help="the median is shown")
     options = parser.parse_args()
     print("| Call | Nodes | Peak memory | Read | CPU | Time | To kubectl |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     with Lab() as lab:
         cluster = LargeCluster(lab)
-        for size in sorted(options.nodes):
-            cluster.grow(size)
-            first = f"nodes={node_name(0)}"
-            cluster.client.run("env", "-i", tools.binary("kube_proxy_remove"), first, "wait=false")
-            report(cluster, lab.folder, options.runs)
+        cluster.fill(options.nodes)
+        first = f"nodes={node_name(0)}"
+        cluster.client.run("env", "-i", tools.binary("kube_proxy_remove"), first, "wait=false")
+        kubeconfigs = {
+            f"{options.nodes}": "/etc/kubernetes/admin.conf",
+            f"{options.nodes * options.times}, mock": api_mock.start(
+                cluster.api, options.times, lab.folder / "mock.conf"
+            ),
+        }
+        for size, kubeconfig in kubeconfigs.items():
+            report(cluster, lab.folder, kubeconfig, size, options.runs)
         node = json.dumps(cluster.api.get(path("Node", BATCH)), separators=(",", ":"))
         print(f"\nA Node has {len(node) / 1000:.0f} kB.")
 

@@ -31,7 +31,7 @@ class LargeCluster:
         control = ApiServerAlone(lab)
         control.start("iptables")
         control.kubeadm("addon", "kube-proxy")
-        self.api, self.size = control.api(), 0
+        self.api = control.api()
         self.client = lab.add("client")
         connect(self.client, "eth0", control.host, "client")
         control.host.run("ip", "link", "set", "client", "master", "lan")
@@ -46,11 +46,10 @@ class LargeCluster:
             self.api.create(each)
         self.daemon_sets = self.api.items(path("DaemonSet"))
 
-    def grow(self, size: int) -> None:
-        shares = [range(self.size + n, size, WRITERS) for n in range(WRITERS)]
+    def fill(self, size: int) -> None:
+        shares = [range(n, size, WRITERS) for n in range(WRITERS)]
         with ThreadPoolExecutor(WRITERS) as pool:
             list(pool.map(self._add, shares))
-        self.size = size
 
     def _add(self, numbers: range) -> None:
         """Over one connection, since a handshake costs more than a write."""

@@ -85,7 +85,12 @@ class Api:
         self.tls = ssl.create_default_context(cafile=authority)
 
     def open(
-        self, method: str, url: str, body: bytes | None = None, content_type: str = ""
+        self,
+        method: str,
+        url: str,
+        body: bytes | None = None,
+        content_type: str = "",
+        accept: str = "*/*",
     ) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection(self.address, PORT)
         with socket_on(self.host) as plain:
@@ -95,6 +100,7 @@ class Api:
         headers = {
             "Authorization": f"Bearer {self.token}",
             "Content-Type": content_type or "application/json",
+            "Accept": accept,
             "Connection": "close",
         }
         connection.request(method, url, body, headers)
