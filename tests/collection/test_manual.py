@@ -7,7 +7,7 @@ import pytest
 from lab.tools import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SOURCES = {"src": "*.rs", "plugins": "*.py", "roles": "*.yml"}
+SOURCES = {"src": "*.rs", "plugins": "*.py", "roles": "*.yml", "playbooks": "*.yml"}
 
 
 def anchors(page):
