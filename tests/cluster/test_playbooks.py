@@ -152,7 +152,8 @@ def test_an_answer_through_kept_state_is_no_proof(cluster, play):
 
 
 def test_every_refusal_comes_at_once_and_changes_nothing(cluster, play):
-    cluster.api.patch(DAEMON_SET, {"metadata": {"labels": {"tier": "node"}}})
+    helms = {"meta.helm.sh/release-name": "proxy"}
+    cluster.api.patch(DAEMON_SET, {"metadata": {"annotations": helms}})
     cluster.nodes[2].run("iptables-nft", "-P", "FORWARD", "DROP")
     before = states(cluster)
     variables = {
@@ -204,7 +205,7 @@ def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     with unchanged(cluster):
         said = play(yaml_file(cluster, own | {"strategy": "free"}), fails=True)
     assert "this play's strategy is free" in said
-    role = {"role": REMOVE, "unproxy_context": "kubernetes-admin@kubernetes"}
+    role = {"role": REMOVE, "vars": {"unproxy_context": "kubernetes-admin@kubernetes"}}
     own |= {"hosts": "kube_node:kube_control_plane", "order": "sorted", "serial": [1, 2]}
     said = play(yaml_file(cluster, own | {"roles": [role]}), unproxy_context="another")
     assert (said.count("NODE "), objects(cluster).keys()) == (1, {KUBEADM_CONFIG})

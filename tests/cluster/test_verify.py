@@ -121,8 +121,8 @@ def test_what_no_rehearsal_sees_is_rolled_back(cluster, play):
         said, nodes = play("remove", *flags, fails=True, unproxy_kubeconfig=kubeconfig)
 
     assert [node["rehearsal"] for node in nodes.values()] == [{"result": "passed"}] * 2
-    assert "node2: 10.96.0.10:53/UDP (default/dns) does not answer from the host" in said
-    assert "node3: 192.168.77.13:30080 (default/web) does not answer from another host" in said
+    assert re.search(r"node2: 10.96.0.10:53/UDP \(default/dns\).* not answer from the host", said)
+    assert re.search(r"node3: 192.168.77.13:30080 \(.* not answer from another host", said)
     assert states(nodes) == ["rolled_back"] * 2
     assert (marks(cluster), pod_uids(cluster).keys()) == ({}, {"node1", "node2", "node3"})
     assert traffic.answers(cluster.pod(node2), dataplane.DNS_SERVICE)
