@@ -75,9 +75,10 @@ setup: setup-packages setup-cross setup-python setup-old-ansible setup-kubernete
 clean: ## Delete what was built, but not the tools
 	rm -rf target dist
 
-# Each suite can also be run by itself, after `make setup dist`. A guest keeps one core busy.
-SUITES_namespaces := test-rust test-collection test-lab
-SUITES_guests := test-guest-6.1 test-guest-6.12 test-guest-cluster
+# Each suite can also be run by itself, after `make setup dist`. A guest keeps one core busy,
+# so all suites that start one share a lane.
+SUITES_namespaces := test-rust test-lab
+SUITES_guests := test-collection test-guest-6.1 test-guest-6.12 test-guest-cluster
 .PHONY: debug-build compile-tests lane-namespaces lane-guests $(SUITES_namespaces) $(SUITES_guests)
 lane-namespaces lane-guests: lane-%:
 	env -u MAKEFLAGS $(MAKE) --no-print-directory --keep-going $(SUITES_$*)
