@@ -70,12 +70,12 @@ class ActionModule(KeptBinaryAction):
 
     def _for_api_host(self, key: str, task_vars: dict[str, Any]) -> Any:
         """That host's value in the inventory, unless a play or a role's parameter overrides it."""
-        given, hosts = (
-            self._task.args[key],
-            (task_vars["inventory_hostname"], self._task.delegate_to),
-        )
-        ours, theirs = (task_vars["hostvars"][it].get(f"unproxy_{key}") for it in hosts)
-        defaults = ("", f"{task_vars['hostvars'][hosts[0]].get('kube_config_dir')}/admin.conf")
+        given, hostvars = self._task.args[key], task_vars["hostvars"]
+        if self._task.delegate_to not in hostvars:
+            return given
+        own, api_host = hostvars[task_vars["inventory_hostname"]], hostvars[self._task.delegate_to]
+        ours, theirs = own.get(f"unproxy_{key}"), api_host.get(f"unproxy_{key}")
+        defaults = ("", f"{own.get('kube_config_dir')}/admin.conf")
         return theirs if theirs is not None and given in (ours, *defaults) else given
 
     def _begin(self, task_vars: dict[str, Any]) -> None:
@@ -92,7 +92,7 @@ class ActionModule(KeptBinaryAction):
         ledger.write("run", run | {"job": job, "peers": peers[:MOST_PEERS]})
         ledger.write("members", list(dict.fromkeys(members) | batch))
         ledger.write("keeps binaries", self._task.args["goes_on"] and not self._task.check_mode)
-        for name in ("batches", "lost", "lost before", "reported", "in doubt"):
+        for name in ("batches", "lost", "lost before", "reported", "in doubt", "preparing"):
             ledger.write(name, None)
 
     def _hosts(self, stage: str, run: ledger.Entry, task_vars: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,8 @@ class ActionModule(KeptBinaryAction):
             names = ledger.read("members")
         else:
             # Ansible has dropped a host that the operator's own tasks could not reach.
-            names = [*self._task.args["hosts"], *run.get("batch", [])]
+            preparing = ledger.read("preparing") or []
+            names = [*self._task.args["hosts"], *preparing, *run.get("batch", [])]
         return {name: entry for name in names if (entry := ledger.host(name))}
 
     def _try(self, task_vars: dict[str, Any], arguments: dict[str, Any]) -> Result:
@@ -125,6 +126,8 @@ class ActionModule(KeptBinaryAction):
             ledger.write_host(hosts[name] | {"ticket": ticket, "seen": fresh})
         ledger.write("in doubt", reply["run"]["batch"])
         stage = self._task.args["stage"]
+        if stage != "prepare":
+            ledger.write("preparing", None)
         if stage in ("plan", "finish"):
             ledger.write("batches", reply["batches"])
         # In a play of the operator's, its own serial makes the batches.

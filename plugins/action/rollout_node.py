@@ -24,7 +24,9 @@ class ActionModule(KeptBinaryAction):
             return result
         seen.pop(visit, None)
         if not run.get("ended") and visit in entry.get("ticket", {}).get("visits", []):
-            result = self.attempt(task_vars, {"call": {"visit": visit, "run": run, "host": entry}})
+            # No node needs the names of its batch, which may be a thousand.
+            call = {"visit": visit, "run": run | {"batch": []}, "host": entry}
+            result = self.attempt(task_vars, {"call": call})
             lost = {"error": result["msg"], "unreachable": result.pop("unreachable", False)}
             seen[visit] = result.pop("sighting", lost)
             result["msg"] = seen[visit]["error"] or ""

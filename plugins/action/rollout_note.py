@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Private: notes how the operator's own tasks ended on a host."""
+"""Private: notes for which hosts the operator's own tasks begin, or how they ended on a host."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ class ActionModule(TextAction):
     _requires_connection = False
 
     def act(self, task_vars: dict[str, Any]) -> Result:
+        if "which" not in self._task.args:
+            ledger.write("preparing", list(task_vars["ansible_play_batch"]))
+            return {"changed": False}
         which, error = self._task.args["which"], ""
         if self._task.args.get("failed"):
             # Not through a template: it may quote a node.

@@ -55,9 +55,9 @@ def _unanswered(run: ledger.Entry, nodes: dict[str, Any]) -> list[str]:
         return [f"[api] {NO_API_HOST}. Nothing was changed."]
     if not lost:
         return []
-    if not run.get("holds_lock") and not any(it["started"] for it in nodes.values()):
-        return ["Refused, and nothing was changed.", f"[api] {lost}"]
     unknown = ", ".join(ledger.read("in doubt") or [])
+    if not (unknown or run.get("holds_lock") or any(it["started"] for it in nodes.values())):
+        return ["Refused, and nothing was changed.", f"[api] {lost}"]
     named = [f"{unknown} MAY HAVE NO SERVICES, and the next run begins there."] if unknown else []
     return [
         *named,

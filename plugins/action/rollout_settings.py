@@ -46,7 +46,7 @@ class ActionModule(TextAction):
         strategy = str(self._task.get_play().strategy)
         if strategy.endswith(("free", "host_pinned")) and len(task_vars["ansible_play_batch"]) > 1:
             raise AnsibleActionFail(
-                f"the hosts of a batch must go in step, and this play's strategy is {strategy}. "
+                f"this role needs the linear strategy, and this play's is {strategy}. "
                 "Give it `strategy: linear` or `serial: 1`. Nothing was changed."
             )
 

@@ -49,7 +49,7 @@ requirements:
 options:
   force:
     description:
-      - Go on although a kube-proxy runs in this network namespace.
+      - Purge even if a kube-proxy runs in this network namespace.
       - Not needed where the running kube-proxy reports that it has synced in O(keep_mode).
     type: bool
     default: false

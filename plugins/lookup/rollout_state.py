@@ -26,14 +26,13 @@ class LookupModule(LookupBase):
         run, lost = ledger.run(), bool(ledger.read("lost"))
         goes_on = bool(run) and not (lost or run.get("ended") or run.get("stopped"))
         is_to_report = not goes_on and not ledger.read("reported")
-        batches: list[list[str]] = ledger.read("batches") or []
         match terms:
             case ["api_hosts", given]:
                 hosts = [given] if given else inventory.control_plane(variables)
                 # The one that answered last spares the wait for one that is down.
                 return sorted(hosts, key=lambda host: host != ledger.read("api_host"))
             case ["batches"]:
-                return batches
+                return ledger.read("batches") or []
             case ["peers", host]:
                 entry = ledger.host(host)
                 peers = entry.get("ticket", {}).get("peers", [])

@@ -52,7 +52,7 @@ connections:
   type: dict
   contains:
     carried:
-      description: How many go on through netfilter, or in check mode would.
+      description: How many stay open, or in check mode would.
       type: int
     lost:
       description: How many broke, or in check mode would.

@@ -76,7 +76,7 @@ def rehearsal(nodes: Mapping[str, Result]) -> list[str]:
     for name, node in sorted(nodes.items()):
         found = node["rehearsal"] or {"result": "not rehearsed", "reason": node["state"]}
         failed = len(found.get("failed", []))
-        why = f"{failed} probes would fail" if failed else found.get("reason", "-")
+        why = f"{_counts({'probes': failed})} would fail" if failed else found.get("reason", "-")
         rows.append([name, found["result"], why.replace("_", " ")])
     return _aligned(rows)
 
@@ -139,7 +139,11 @@ def _purge_outcome(results: Sequence[Result], check_mode: bool) -> str:
 
 
 def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in sorted(counts.items())) or "-"
+    def phrase(plural: str, count: int) -> str:
+        singular = plural.removesuffix("es" if plural == "addresses" else "s")
+        return f"{count} {singular if count == 1 else plural}".replace("_", " ")
+
+    return ", ".join(phrase(*it) for it in sorted(counts.items())) or "-"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

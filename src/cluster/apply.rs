@@ -187,6 +187,7 @@ impl Runner<'_> {
             let pods = self.pods(NAMESPACE, &selector(&own), &nodes)?;
             let mut late = laggards(&pods, daemon_set, &nodes, until);
             for node in std::mem::take(&mut nodes) {
+                (self.heartbeat)()?;
                 if !late.contains_key(&node) {
                     failed.extend(
                         then.map(|it| self.patch_node(&node, it))
@@ -234,16 +235,18 @@ impl Runner<'_> {
     }
 
     fn evict(&self, nodes: &Names, timeout: Duration) -> Result<Failures> {
-        let to_evict = || {
+        let to_evict = |nodes: &Names| {
             let mut pods = Vec::new();
+            // Each node's by themselves: the cluster has far more pods than these.
             for node in nodes {
+                (self.heartbeat)()?;
                 pods.extend(self.pods("", "", &[node.clone()].into())?);
             }
             pods.retain(pod::is_to_evict);
             anyhow::Ok(pods)
         };
         let target = |pod: &Value| POD.at(pod.namespace(), pod.name());
-        let bare = to_evict()?
+        let bare = to_evict(nodes)?
             .into_iter()
             .filter(|it| pod::controller(it).is_none());
         let lost = |it| {
@@ -258,9 +261,11 @@ impl Runner<'_> {
         if !bare.is_empty() {
             return Ok(bare);
         }
+        let mut occupied = nodes.clone();
         self.poll(timeout, || {
             let mut left = Failures::new();
-            for it in to_evict()? {
+            for it in to_evict(&occupied)? {
+                (self.heartbeat)()?;
                 let is_ending = !it.at("/metadata/deletionTimestamp").is_null();
                 let reason = if is_ending {
                     None
@@ -273,24 +278,27 @@ impl Runner<'_> {
                     format!("the drain is held up by {}: {reason}", target(&it)),
                 );
             }
+            occupied = left.keys().cloned().collect();
             Ok(left)
         })
     }
 
     fn restart(&self, stale: &[StalePod]) -> Result<Failures> {
+        let mut nodes_of: BTreeMap<_, Names> = BTreeMap::new();
         for it in stale {
+            (self.heartbeat)()?;
             self.api.delete(&POD.at(&it.namespace, &it.pod))?;
+            let daemon_set = (&it.namespace, &it.daemon_set);
+            nodes_of
+                .entry(daemon_set)
+                .or_default()
+                .insert(it.node.clone());
         }
         self.poll(self.wait_timeout, || {
             let mut late = Failures::new();
-            for it in stale {
-                let node = [it.node.clone()].into();
-                late.extend(laggards(
-                    &self.pods(&it.namespace, "", &node)?,
-                    &it.daemon_set,
-                    &node,
-                    Pods::Ready,
-                ));
+            for ((namespace, daemon_set), nodes) in &nodes_of {
+                let pods = self.pods(namespace, "", nodes)?;
+                late.extend(laggards(&pods, daemon_set, nodes, Pods::Ready));
             }
             Ok(late)
         })

@@ -43,7 +43,7 @@ pub const KEEP_CONNECTIONS: Opt = Opt::new(
     "keep_connections",
     Kind::Bool,
     "false",
-    "Connections that are open through IPVS go on through netfilter, and what they need stays.",
+    "Keep the connections that are open through IPVS, by handing them to netfilter.",
 );
 pub const KUBELET: Opt = Opt::new(
     "kubelet",

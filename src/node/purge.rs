@@ -26,7 +26,7 @@ const FORCE: Opt = Opt::new(
     "force",
     Kind::Bool,
     "false",
-    "Go on although a kube-proxy runs on this node.",
+    "Purge even if a kube-proxy runs on this node.",
 );
 const WAIT_TIMEOUT: Opt = Opt::new(
     "wait_timeout",

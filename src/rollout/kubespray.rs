@@ -71,7 +71,7 @@ impl Inventory {
                 format!("Set kube_proxy_mode: {mode} in group_vars/k8s_cluster"),
             ),
             (Job::Restore, _) if !self.deploys_kube_proxy() => findings.warn(
-                "Kubespray's inventory still says that kube-proxy is removed, so its upgrades will pass it by",
+                "Kubespray's inventory still says that kube-proxy is removed, so it will not be upgraded",
             ),
             _ => {}
         }

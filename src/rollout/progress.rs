@@ -15,7 +15,7 @@ pub enum Progress {
     Started,
     /// The node is also purged and verified.
     Finished,
-    /// kubeadm's DaemonSet has the node again, and nobody has seen it work.
+    /// kubeadm's DaemonSet, if there is one, has the node, and nobody has seen it work since a change.
     Unverified,
 }
 
@@ -30,6 +30,8 @@ pub enum Event {
     StopInterim,
     /// kubeadm's pod may start.
     Return,
+    /// The pods stay, and only leftover rules go. They may have been what served.
+    Purge,
     Verify,
 }
 
@@ -43,6 +45,8 @@ impl Progress {
             (Stopping, StartInterim) => Started,
             (Started | Finished, StopInterim) => Stopping,
             (Stopping | Started | Finished, Return) => Unverified,
+            (Untouched, Purge) => Unverified,
+            (Finished, Purge) => Started,
             (Started, Verify) => Finished,
             (Unverified, Verify) => Untouched,
             _ => self,
@@ -88,7 +92,7 @@ impl Change {
             Self::Remove => &[Event::Remove],
             Self::Switch => &[Event::StopOwn, Event::StartInterim],
             Self::Restore | Self::SwitchBack | Self::HandOver => &[Event::Return],
-            Self::Clean => &[],
+            Self::Clean => &[Event::Purge],
         };
         events.iter().fold(from, |state, event| state.after(*event))
     }
@@ -120,6 +124,8 @@ mod tests {
             (Change::Restore, Finished, Unverified, Untouched),
             (Change::SwitchBack, Stopping, Unverified, Untouched),
             (Change::HandOver, Finished, Unverified, Untouched),
+            (Change::Clean, Untouched, Unverified, Untouched),
+            (Change::Clean, Finished, Started, Finished),
         ] {
             assert_eq!(change.leads_to(from), reached, "{change:?} {from:?}");
             assert!(reached.is_half_done());

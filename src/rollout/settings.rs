@@ -129,11 +129,11 @@ impl Settings {
         problems.extend(bad);
         let list = |name: &str| args.list(&format!("{PREFIX}{name}")).unwrap_or_default();
         let text = |name: &str| args.text(&format!("{PREFIX}{name}"));
+        let services = Choice::parse(&list("probe_services"), &list("probe_skip_services"));
+        let services = services.map_err(|it| problems.push(it));
         let mut note = |name: &str, error: anyhow::Error| {
             problems.push(format!("{PREFIX}{name}: {error}"));
         };
-        let services = Choice::parse(&list("probe_services"), &list("probe_skip_services"));
-        let services = services.map_err(|it| note("probe_services", anyhow!(it)));
         let pause = pause(text("pause").unwrap_or_default(), given.has_terminal);
         let pause = pause.map_err(|it| note("pause", it));
         let mode = text("mode").and_then(Mode::named);

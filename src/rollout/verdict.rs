@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use super::check::{Check, Findings};
-use super::probe::{AddressKind, Origin, Outcome, Probe, Protocol, Rehearsal, Target};
+use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal, Target};
 use super::run::{Run, Sighting, Ticket};
 use super::settings::Settings;
 use super::some_of;
@@ -79,6 +79,10 @@ impl<'a> Seen<'a> {
             .map(|it| &it.probe)
     }
 
+    fn pod(self) -> Option<&'a Pod> {
+        self.own?.probed.pod.as_ref()
+    }
+
     fn peer_error(self) -> Option<&'a str> {
         self.peer?.error.as_deref()
     }
@@ -120,13 +124,39 @@ pub fn check_baseline(probes: &[Probe], before: Seen, findings: &mut Findings) {
         findings.refuse(
             Check::Probe,
             format!("even before the change, {}", some_of(problems)),
-            "Mend that first, or set unproxy_probe",
+            "Fix that first, or set unproxy_probe",
         );
     } else if before.answered().next().is_none() {
         findings.refuse(
             Check::Probe,
             "no probe answers before the change, so nothing could verify the node after it",
             "Set unproxy_probe or unproxy_probe_services, or skip this check to go on unverified",
+        );
+    }
+}
+
+/// The probes before the change follow the restart of the replacement's agent, so what that broke
+/// would count as dead beforehand.
+pub fn check_restart(
+    at_first: Seen,
+    now: Seen,
+    mut is_gone: impl FnMut(&Target) -> bool,
+    findings: &mut Findings,
+) {
+    let answered: BTreeSet<_> = at_first.answered().collect();
+    // A network policy may block one pod and not another.
+    let is_same_pod = at_first.pod() == now.pod();
+    let broken = now.outcomes().filter(|Outcome { probe, error }| {
+        error.is_some()
+            && answered.contains(probe)
+            && (probe.origin != Origin::Pod || is_same_pod)
+            && !is_gone(&probe.target)
+    });
+    if let Some(broken) = describe(broken) {
+        findings.refuse(
+            Check::Probe,
+            format!("with the replacement's agent restarted, {broken}"),
+            "Fix the replacement there, or turn it off again",
         );
     }
 }
@@ -139,7 +169,7 @@ pub fn check_rehearsal(rehearsal: Option<&Rehearsal>, findings: &mut Findings) {
                 "without kube-proxy, {}",
                 describe(outcomes).unwrap_or_default()
             ),
-            "Mend the replacement. unproxy_rehearse=false goes on without a rehearsal",
+            "Fix the replacement. unproxy_rehearse=false goes on without a rehearsal",
         );
     }
 }
@@ -212,9 +242,8 @@ pub fn judge(
                 false => silent.push(outcome),
             }
         } else if own.served_by_kube_proxy.contains(probe) {
-            let line = format!(
-                "{target} answers, but that proves nothing: kube-proxy's kept state still serves it"
-            );
+            let line =
+                format!("{target} answers, but kube-proxy's remaining rules may be what serves it");
             match target.required {
                 true => verdict.problems.push(line),
                 false => verdict.not_verified.push(line),
@@ -301,6 +330,17 @@ mod tests {
             let mut findings = Findings::default();
             check_baseline(&[], alone(&sighting(answering, silent)), &mut findings);
             assert_eq!(findings.refusals.len(), refusals, "{answering} / {silent}");
+        }
+    }
+
+    #[test]
+    fn what_an_agents_restart_breaks_is_not_dead_beforehand() {
+        let at_first = sighting("a b gone", "dead");
+        for (silent, refusals) in [("dead", 0), ("gone", 0), ("b", 1)] {
+            let (now, mut findings) = (sighting("a", silent), Findings::default());
+            let is_gone = |it: &Target| it.service == "gone";
+            check_restart(alone(&at_first), alone(&now), is_gone, &mut findings);
+            assert_eq!(findings.refusals.len(), refusals, "{silent}");
         }
     }
 

@@ -94,7 +94,7 @@ def test_a_later_run_neither_needs_the_replacement_nor_brings_kube_proxy_back(cl
     dataplane.damage(cluster.nodes[2])
     variables = {"unproxy_probe_attempts": 1, "unproxy_skip_checks": "replacement"}
     said = play(REMOVE, "--limit=node3", fails=True, unproxy_rehearse=False, **variables)
-    assert "There is nothing better to roll node3 back to." in said
+    assert "node3 cannot be rolled back." in said
     assert DAEMON_SET not in objects(cluster)
 
 
@@ -147,7 +147,7 @@ def test_an_answer_through_kept_state_is_no_proof(cluster, play):
         said = play(REMOVE, "--limit=node1", fails=True, unproxy_rehearse=False)
     finally:
         node.sh("for step in '-D OUTPUT -j' -F -X; do iptables-nft -t nat $step MINE; done")
-    assert "answers, but that proves nothing" in said
+    assert "remaining rules may be what serves it" in said
     assert marks(cluster) == {}
 
 

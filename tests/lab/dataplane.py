@@ -46,7 +46,7 @@ def _table(family: str, server: str, web: str, dns: str, priority: int, more: st
 
 
 def start(host: Host, priority: int = -110) -> None:
-    """Also mends a broken one."""
+    """Also repairs a broken one."""
     api = f"ip daddr {API_SERVICE[0]} tcp dport {API_SERVICE[1]} dnat to {ADDRESS}:{PORT}"
     tables = _table("ip", ADDRESS, WEB_SERVICE[0], DNS_SERVICE[0], priority, api)
     tables += _table("ip6", f"[{ADDRESS6}]", WEB_SERVICE6[0], DNS_SERVICE6[0], priority)

@@ -13,7 +13,7 @@ argument_specs:
         default: []
       unproxy_shared_cidrs:
         description:
-          - Ranges shared with another balancer, where only what kube-proxy's sets prove is removed.
+          - Ranges shared with another balancer, where only what kube-proxy's ipsets list is removed.
           - The default is Kubespray's C(kube_proxy_exclude_cidrs) and C(kube_vip_address).
         type: list
         elements: str

@@ -1,5 +1,5 @@
 ---
-- name: Visit the nodes
+- name: Run on the nodes
   ansible.builtin.import_tasks: visit.yml
   vars:
     _unproxy_visit: before
@@ -11,7 +11,7 @@
     _unproxy_stage: begin
     _unproxy_title: Change kube-proxy's pods on the batch
 
-- name: Visit the nodes
+- name: Run on the nodes
   ansible.builtin.import_tasks: visit.yml
   vars:
     _unproxy_visit: after

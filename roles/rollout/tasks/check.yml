@@ -9,7 +9,7 @@
     _unproxy_stage: survey
     _unproxy_title: Check the settings, and look at the cluster
 
-- name: Visit the nodes
+- name: Run on the nodes
   ansible.builtin.import_tasks: visit.yml
   vars:
     _unproxy_visit: check

@@ -6,7 +6,7 @@
     _unproxy_title: Finish, if every Node is done
     _unproxy_actors: "{{ ansible_play_batch | length }}"
 
-- name: Hand the nodes over to kubeadm's DaemonSet
+- name: Move the nodes back to kubeadm's DaemonSet
   ansible.builtin.include_tasks: hand_over.yml
   when: lookup('unproxy.kube.rollout_state', 'hands_over')
 

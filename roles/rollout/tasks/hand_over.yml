@@ -1,6 +1,6 @@
 ---
 # A play cannot have two sets of batches, so its first hosts act for those of each round.
-- name: Hand over each batch
+- name: Move each batch back
   ansible.builtin.include_tasks: round.yml
   loop: "{{ query('unproxy.kube.rollout_state', 'batches') }}"
   loop_control:

@@ -1,4 +1,8 @@
 ---
+- name: Note the batch's hosts # noqa: run-once[task]
+  unproxy.kube.rollout_note:
+  run_once: true
+
 - name: Run the operator's tasks
   block:
     - name: Include unproxy_before_batch

@@ -9,7 +9,7 @@
 - name: Stop
   when: lookup('unproxy.kube.rollout_state', 'is_to_report')
   block:
-    - name: Visit the nodes
+    - name: Run on the nodes
       ansible.builtin.import_tasks: visit.yml
       vars:
         _unproxy_visit: after

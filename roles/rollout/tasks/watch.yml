@@ -37,7 +37,7 @@
         which: after_batch
         failed: the operator said no
 
-- name: Visit the nodes
+- name: Run on the nodes
   ansible.builtin.import_tasks: visit.yml
   vars:
     _unproxy_visit: after

@@ -14,7 +14,7 @@ use crate::cluster::plans::{self, Names, Plan, Step, names};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Findings;
 use crate::rollout::probe::Origin;
-use crate::rollout::progress::{Change, Progress};
+use crate::rollout::progress::{Change, Event, Progress};
 use crate::rollout::run::{Job, Order, Run, State, Visit};
 use crate::rollout::{some_of, verdict};
 
@@ -128,6 +128,9 @@ impl Session<'_> {
             .map(|it| it.host.name.clone())
             .collect();
         let mut plan = self.exchange(&cluster)?;
+        let purged = self.due(&cluster, |it| it.host.ticket.change == Some(Change::Clean));
+        plan.to_verify.extend(names(&purged));
+        plan.advance(&cluster, self.rollout(), &purged, Event::Purge);
         if replacements {
             self.check_replacement(&cluster, false, &mut plan.findings);
         }
@@ -138,7 +141,7 @@ impl Session<'_> {
                 .drain(..)
                 .map(|it| (String::new(), it)),
         );
-        problems.extend(self.call.lost.iter().map(|it| format!("[api] {it}")));
+        problems.extend(self.lost_call());
         let (own, any_moved) = self.obstacles(&cluster);
         problems.extend(own);
         let now = self.server.now();
@@ -152,7 +155,7 @@ impl Session<'_> {
         };
         if !problems.is_empty() && (any_moved || !self.in_state(State::Pending).any(is_urgent)) {
             let heading = format!(
-                "Stopped before {}. That batch and the later ones were not touched.",
+                "Stopped before {}. kube-proxy is as it was on that batch and the later ones.",
                 some_of(&self.run.batch)
             );
             self.run.stopped = [vec![heading], problems].concat();
@@ -211,6 +214,8 @@ impl Session<'_> {
                 .get(&Visit::Before)
                 .is_none_or(|it| it.unreachable);
             match member.node(cluster) {
+                // That stops the run, and the batch was not prepared.
+                _ if member.own_tasks_problem(BEFORE_BATCH).is_some() => {}
                 None => member.settle(State::Deleted),
                 Some(node) if restores || cluster.progress(rollout, node).is_half_done() => {}
                 Some(node) if !node.is_ready() => member.settle(State::NotReady),
@@ -228,7 +233,7 @@ impl Session<'_> {
             let (name, ticket) = (&member.host.name, &member.host.ticket);
             let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
             let is_our_doing = self.call.repeated && now.is_some_and(Progress::is_half_done);
-            let is_moved = now != Some(ticket.progress)
+            let is_moved = now.is_some_and(|it| it != ticket.progress)
                 && !is_our_doing
                 && ticket.change != Some(Change::Restore);
             any_moved |= is_moved;
@@ -244,6 +249,11 @@ impl Session<'_> {
                     before,
                     &mut findings,
                 );
+            }
+            if member.settings.restart_agents && self.run.job == Job::Remove {
+                let is_gone = |target: &_| self.server.is_gone(target, &member.settings.node);
+                let at_first = member.seen(Visit::Check, Visit::PeerCheck);
+                verdict::check_restart(at_first, before, is_gone, &mut findings);
             }
             let rehearsal = before.own.and_then(|it| it.rehearsal.clone());
             verdict::check_rehearsal(rehearsal.as_ref(), &mut findings);
@@ -309,7 +319,7 @@ impl Session<'_> {
     }
 }
 
-pub const MOVED: &str = "another run has moved this node on or back since this one looked";
+pub const MOVED: &str = "someone else changed this node's label during the run";
 
 impl Member {
     fn order_after_change(&self, run: &Run) -> Order {

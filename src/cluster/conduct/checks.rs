@@ -25,8 +25,15 @@ impl Session<'_> {
             hazards: matches!(job, Job::Remove | Job::Switch),
         };
         let cluster = self.server.snapshot(needs)?;
+        if let Some(problem) = self.lost_call() {
+            // Without the survey, no node was checked.
+            self.refuse(&cluster, Vec::new())?;
+            self.run.stopped.push(problem);
+            return Ok(());
+        }
         self.issue_tickets(&cluster)?;
         self.judge_nodes(&cluster);
+        self.leave_out_the_sick();
         if job == Job::Rehearse {
             return self.sum_up_rehearsal(&cluster);
         }
@@ -96,7 +103,7 @@ impl Session<'_> {
                 findings.refuse(
                     Check::Node,
                     format!("cannot look at the node: {error}"),
-                    "Mend that first",
+                    "Fix that first",
                 );
             }
             let ticket = &mut member.host.ticket;
@@ -132,7 +139,34 @@ impl Session<'_> {
         }
     }
 
-    fn due<'a>(&self, cluster: &'a Snapshot, wanted: impl Fn(&Member) -> bool) -> Vec<&'a Value> {
+    /// A host that cannot be checked does not keep the others from going back.
+    fn leave_out_the_sick(&mut self) {
+        let sickness = |member: &Member| {
+            let mut refusals = member.host.ticket.record.checks.refusals.iter();
+            let found = refusals.find(|it| matches!(it.check, Check::Nodes | Check::Node));
+            found.map(|it| it.problem.clone())
+        };
+        let goes_back = self.in_state(State::Pending).any(|it| {
+            let change = it.host.ticket.change;
+            matches!(change, Some(Change::Restore | Change::SwitchBack)) && sickness(it).is_none()
+        });
+        for member in self.members.iter_mut().filter(|_| goes_back) {
+            if let Some(problem) = sickness(member) {
+                let name = &member.host.name;
+                self.run
+                    .findings
+                    .warn(format!("{name} is left out: {problem}"));
+                member.host.ticket.record.checks.refusals.clear();
+                member.settle(State::Unreachable);
+            }
+        }
+    }
+
+    pub(super) fn due<'a>(
+        &self,
+        cluster: &'a Snapshot,
+        wanted: impl Fn(&Member) -> bool,
+    ) -> Vec<&'a Value> {
         self.in_state(State::Pending)
             .filter(|it| wanted(it))
             .filter_map(|it| it.node(cluster))
@@ -141,7 +175,10 @@ impl Session<'_> {
 
     /// All that the run would do in the cluster, as if in one batch.
     fn whole_plan(&self, cluster: &Snapshot) -> Result<Plan> {
-        let nodes = self.due(cluster, |it| it.host.ticket.change != Some(Change::Clean));
+        let mut nodes = self.due(cluster, |it| it.host.ticket.change != Some(Change::Clean));
+        if self.run.job == Job::Restore {
+            nodes.extend(self.absent(cluster));
+        }
         let mut request = self.request(&nodes, true);
         let settings = &self.members[0].settings;
         match (self.run.job, self.run.mode) {
@@ -189,7 +226,7 @@ impl Session<'_> {
         if changes(Change::Remove) || changes(Change::Switch) {
             hazards::check(cluster, self.run.mode, findings);
         }
-        let mut carries_to_nftables = false;
+        let (mut carries_to_nftables, mut gapless) = (false, false);
         if let Some(switch) = self.switch(cluster)? {
             let mut gap = Findings::default();
             switch.check_gap(&mut gap);
@@ -197,7 +234,7 @@ impl Session<'_> {
                 .members
                 .iter()
                 .flat_map(|it| &it.host.ticket.record.checks.refusals);
-            let gapless = !switch.cannot_hide() && nodes.clone().all(|it| it.check != Check::Gap);
+            gapless = !switch.cannot_hide() && nodes.clone().all(|it| it.check != Check::Gap);
             if changes(Change::Switch) {
                 findings.extend(gap);
                 carries_to_nftables = switch
@@ -210,11 +247,14 @@ impl Session<'_> {
                     .into_iter()
                     .for_each(|it| findings.warn(it.problem));
             }
-            self.run.gapless = gapless;
         }
         if self.run.job == Job::Remove {
             self.check_replacement(cluster, true, findings);
+            if changes(Change::Remove) && !Check::Replacement.is_among(&self.skipped()) {
+                replacement::check_for_new_nodes(cluster, findings);
+            }
         }
+        self.run.gapless = gapless;
         self.check_kubespray(cluster, carries_to_nftables, findings);
         findings.skip(&self.skipped());
         let ahead = self.preparations(cluster);
@@ -258,7 +298,7 @@ impl Session<'_> {
             if carries_to_nftables {
                 findings.warn(
                     "Kubespray's kubeadm template has no nftables section, so its next upgrade will drop \
-                     the settings that this switch carries there. Put them back after each upgrade",
+                     the settings that this switch copies there. Put them back after each upgrade",
                 );
             }
         }
@@ -369,14 +409,19 @@ impl Session<'_> {
                     .map(|it| (host.name.clone(), it.clone())),
             );
         }
-        let passed = self
-            .members
-            .iter()
-            .filter(|it| it.host.ticket.record.rehearsal == Some(Rehearsal::Passed));
-        let (passed, all) = (passed.count(), self.members.len());
+        let (passed, others): (Vec<_>, Vec<_>) = (self.members.iter().map(|it| &it.host))
+            .partition(|it| it.ticket.record.rehearsal == Some(Rehearsal::Passed));
         self.run.summary = vec![format!(
-            "The replacement serves {passed} of {all} nodes by itself. Nothing was removed."
+            "The replacement serves {} of {} nodes by itself. Nothing was removed.",
+            passed.len(),
+            self.members.len()
         )];
+        if !others.is_empty() {
+            self.run.summary.push(format!(
+                "NOT REHEARSED: {}. A broken replacement there would show only after the purge.",
+                some_of(others.iter().map(|it| &it.name))
+            ));
+        }
         if !refusals.is_empty() {
             return self.refuse(cluster, refusals);
         }

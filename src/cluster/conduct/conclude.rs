@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::batch::{AFTER_BATCH, MOVED};
 use super::server::Needs;
-use super::{Member, Session, Stage};
+use super::{Member, RUN_AGAIN, Session, Stage};
 use crate::cluster::objects::rollout::{CORDONED, REMOVAL};
 use crate::cluster::objects::{NODE, Object};
 use crate::cluster::plans::{self, Plan, Step};
@@ -19,15 +19,17 @@ use crate::rollout::{some_of, verdict};
 impl Session<'_> {
     pub(super) fn conclude(&mut self) -> Result<()> {
         let cluster = self.batch_snapshot(Needs::default())?;
-        if let Some(error) = self.call.lost.clone() {
-            self.adopt_lost_batch(&error);
+        if let Some(problem) = self.lost_call() {
+            self.adopt_lost_batch(&problem);
         }
         let is_last = self.call.stage == Stage::Conclude;
         let moved = self.drop_what_is_not_ours(&cluster);
         self.judge(State::Changing, is_last);
+        // Without a visit it was neither purged nor probed, since another node failed first.
         let failed = self
             .in_state(State::Changing)
-            .any(|it| !it.host.ticket.record.problems.is_empty());
+            .map(|it| &it.host.ticket)
+            .any(|it| !it.record.problems.is_empty() || it.visits.is_empty());
         if failed {
             self.stop_at_batch(moved);
             return self.roll_back(&cluster);
@@ -70,10 +72,10 @@ impl Session<'_> {
     }
 
     /// No host answered the call that begins a batch, which may have got anywhere.
-    fn adopt_lost_batch(&mut self, error: &str) {
+    fn adopt_lost_batch(&mut self, problem: &str) {
         for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
             member.settle(State::Changing);
-            member.host.ticket.problem = Some(format!("[api] {error}"));
+            member.host.ticket.problem = Some(problem.into());
             self.run.batch.push(member.host.name.clone());
         }
     }
@@ -90,6 +92,8 @@ impl Session<'_> {
                     "Node {} was deleted during its batch",
                     member.settings.node
                 ));
+                let ticket = &mut member.host.ticket;
+                ticket.record.problems.extend(ticket.problem.take());
                 member.settle(State::Deleted);
                 continue;
             };
@@ -120,12 +124,7 @@ impl Session<'_> {
         for member in self.members.iter_mut().filter(|it| it.is(state)) {
             let (ticket, node) = (&member.host.ticket, &member.settings.node);
             let after = member.seen(Visit::After, Visit::PeerAfter);
-            // In doubt a Service still has its endpoints, and its silence counts.
-            let is_gone = |target: &_| {
-                self.server
-                    .has_endpoints(target, node)
-                    .is_ok_and(|has| !has)
-            };
+            let is_gone = |target: &_| self.server.is_gone(target, node);
             let needs_an_answer = member.settings.checks(Check::Probe)
                 && (state == State::Changing && ticket.change != Some(Change::Restore)
                     || !ticket.order.probes.is_empty());
@@ -236,7 +235,7 @@ impl Session<'_> {
         let batch = self
             .members
             .iter()
-            .filter(|it| it.is(State::Changing) || it.is(State::Failed));
+            .filter(|it| it.is(State::Changing) || it.is(State::Failed) || it.is(State::Deleted));
         let problems = batch.flat_map(|it| {
             it.host
                 .ticket
@@ -273,10 +272,9 @@ impl Session<'_> {
             }
         }
         if !staying.is_empty() {
-            self.run.stopped.push(format!(
-                "There is nothing better to roll {} back to.",
-                some_of(staying)
-            ));
+            self.run
+                .stopped
+                .push(format!("{} cannot be rolled back.", some_of(staying)));
         }
         let verified = self
             .in_state(State::Done)
@@ -320,6 +318,7 @@ impl Session<'_> {
 
     pub(super) fn stop(&mut self) -> Result<()> {
         let mut cluster = self.server.snapshot(Needs::default())?;
+        self.run.stopped.extend(self.lost_call());
         if self.in_state(State::RollingBack).next().is_some() {
             self.judge(State::RollingBack, false);
             let mut lines = Vec::new();
@@ -333,11 +332,15 @@ impl Session<'_> {
             }
             self.run.stopped.splice(..0, lines);
             self.record_as_verified(&cluster, State::RollingBack, State::RolledBack)?;
-            let back = some_of(self.in_state(State::RolledBack).map(|it| &it.host.name));
-            if !back.is_empty() {
-                self.run.stopped.push(format!(
-                    "Rolled back: {back}. The probed Services answer there again."
-                ));
+            for (was_probed, outcome) in [
+                (true, "The probed Services answer there again"),
+                (false, "NOT VERIFIED, since no probe ran"),
+            ] {
+                let back = self.in_state(State::RolledBack).map(|it| &it.host);
+                let back = back.filter(|it| it.ticket.record.verified.is_empty() != was_probed);
+                let back = some_of(back.map(|it| &it.name));
+                let line = (!back.is_empty()).then(|| format!("Rolled back: {back}. {outcome}."));
+                self.run.stopped.extend(line);
             }
             cluster = self.server.snapshot(Needs::default())?;
         }
@@ -358,9 +361,7 @@ impl Session<'_> {
         }
         let failures = self.try_steps(&plan.steps, [String::new()].into())?;
         self.run.stopped.extend(failures.into_values());
-        self.run
-            .stopped
-            .push("Next: mend the cause, and run the same command again.".into());
+        self.run.stopped.push(RUN_AGAIN.into());
         self.end(&cluster)
     }
 }

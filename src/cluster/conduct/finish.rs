@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use super::Session;
 use super::server::Needs;
+use super::{RUN_AGAIN, Session};
 use crate::cluster::objects::Object;
 use crate::cluster::plans::switch::Phase;
-use crate::cluster::plans::{self, Plan};
+use crate::cluster::plans::{self, Plan, Request};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{Job, State, Visit};
@@ -33,9 +33,7 @@ impl Session<'_> {
         }
         if !failures.is_empty() {
             self.run.stopped = failures.into_values().collect();
-            self.run
-                .stopped
-                .push("Next: mend the cause, and run the same command again.".into());
+            self.run.stopped.push(RUN_AGAIN.into());
             return self.end(&cluster);
         }
         if let Some(switch) = self.switch(&cluster)? {
@@ -58,21 +56,25 @@ impl Session<'_> {
 
     fn last_steps(&self, cluster: &Snapshot) -> Result<Plan> {
         let (mut request, settings) = (self.request(&[], true), &self.members[0].settings);
+        let restore = |request: &Request| {
+            let image = settings.image.as_deref();
+            plans::restore::plan(cluster, request, image, self.half_done(cluster))
+        };
         let mut plan = Plan::default();
         match (self.run.job, self.switch(cluster)?) {
             (Job::Remove, _) => plan = plans::remove::plan(cluster, &request, settings.backup)?,
             // Nodes that are down or not in the inventory get kube-proxy back too.
             (Job::Restore, _) if self.call.whole_fleet => {
                 (request.nodes, request.wait) = (None, false);
-                plan = plans::restore::plan(
-                    cluster,
-                    &request,
-                    settings.image.as_deref(),
-                    self.half_done(cluster),
-                )?;
+                plan = restore(&request)?;
             }
             (Job::Restore, _) => {
-                plan.pending = self.pending(cluster)?;
+                let absent = self.absent(cluster);
+                if !absent.is_empty() {
+                    (request.nodes, request.wait) = (self.request(&absent, true).nodes, false);
+                    plan = restore(&request)?;
+                }
+                plan.pending = &(&plan.pending | &self.pending(cluster)?) - &plans::names(&absent);
                 plan.outcome = match plan.pending.is_empty() {
                     true => "in the cluster, with no node kept from it".into(),
                     false => format!("still off {}", some_of(&plan.pending)),

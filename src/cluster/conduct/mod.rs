@@ -34,6 +34,8 @@ use crate::rollout::some_of;
 use crate::rollout::verdict::{self, Seen};
 use server::{Lock, Server};
 
+const RUN_AGAIN: &str = "Next: fix the cause, and run the same command again.";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -209,6 +211,18 @@ impl Session<'_> {
 
     fn in_state(&self, state: State) -> impl Iterator<Item = &Member> + Clone {
         self.members.iter().filter(move |it| it.is(state))
+    }
+
+    /// The Nodes of the run's hosts that no batch can take.
+    fn absent<'a>(&self, cluster: &'a Snapshot) -> Vec<&'a Value> {
+        let absent = self
+            .in_state(State::NotReady)
+            .chain(self.in_state(State::Unreachable));
+        absent.filter_map(|it| it.node(cluster)).collect()
+    }
+
+    fn lost_call(&self) -> Option<String> {
+        self.call.lost.as_ref().map(|it| format!("[api] {it}"))
     }
 
     /// The checks that are not a node's own are left out only if every host leaves them out.

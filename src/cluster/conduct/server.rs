@@ -36,7 +36,8 @@ pub trait Server {
     /// For a step that concerns only these Nodes. It may get the others too.
     fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot>;
     fn sample(&mut self, choice: &Choice) -> Result<Sample>;
-    fn has_endpoints(&mut self, target: &Target, node: &str) -> Result<bool>;
+    /// Whether the Service has no endpoint for `node` now. In doubt it has, and its silence counts.
+    fn is_gone(&mut self, target: &Target, node: &str) -> bool;
     fn check_permissions(&mut self, plan: &mut Plan) -> Result<()>;
     /// Goes on past a node that fails. In check mode it only records the steps.
     fn apply(&mut self, steps: &[Step], timeout: Duration) -> Result<Failures>;
@@ -69,8 +70,8 @@ impl Server for Live<'_> {
         services::sample(self.api, choice)
     }
 
-    fn has_endpoints(&mut self, target: &Target, node: &str) -> Result<bool> {
-        services::has_endpoints(self.api, target, node)
+    fn is_gone(&mut self, target: &Target, node: &str) -> bool {
+        services::has_endpoints(self.api, target, node).is_ok_and(|has| !has)
     }
 
     fn check_permissions(&mut self, plan: &mut Plan) -> Result<()> {

@@ -260,7 +260,7 @@ impl Plan {
 
     pub fn remove_affinity(&mut self, rollout: Rollout) {
         self.steps.push(Step::KeepPods);
-        let what = "its own affinity and update strategy again";
+        let what = "the original node affinity and update strategy";
         self.edit(kubeadm::daemon_set(), what, move |it| {
             rollout.remove_affinity(it);
             Ok(())

@@ -9,7 +9,7 @@ use crate::cluster::checks::{Check, dependents, owner, replacement, some_of};
 use crate::cluster::objects::backup::{self, Backup};
 use crate::cluster::objects::kubeadm::{self, Proxy};
 use crate::cluster::objects::rollout::REMOVAL;
-use crate::cluster::objects::{KUBE_PROXY, NODE, Object, pod, release};
+use crate::cluster::objects::{KUBE_PROXY, Object, pod, release};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::progress::{Event, Progress};
 
@@ -114,12 +114,16 @@ fn delete_objects(plan: &mut Plan, cluster: &Snapshot, request: &Request) -> Res
         }
     }
     // The nodes that this very call labels are among these too.
-    let named = |node: &&Value| request.nodes.iter().flatten().any(|it| *it == node.name());
     let mut marked = labelled(cluster, REMOVAL);
     if cluster.daemon_set().is_some() {
-        let nodes = cluster.all(NODE).filter(named);
-        let known = names(&marked);
-        marked.extend(nodes.filter(|node| !known.contains(node.name())));
+        let named = request
+            .nodes
+            .iter()
+            .flatten()
+            .filter_map(|it| cluster.node(it));
+        marked.extend(named);
+        marked.sort_by_cached_key(|it| it.name());
+        marked.dedup_by_key(|it| it.name());
     }
     for node in marked {
         plan.mark(REMOVAL, node, Progress::Untouched);

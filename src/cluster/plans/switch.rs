@@ -379,7 +379,7 @@ impl<'a> Switch<'a> {
             _ => (self.own_mode, self.interim_mode),
         };
         if gap::flushes_ipvs_regardless(old, new, self.cluster.proxy_minor()) {
-            let obstacle = "releases before 1.33 flush IPVS whatever we hide from them";
+            let obstacle = "releases before 1.33 flush IPVS even with their programs hidden";
             gap::refuse(
                 obstacle,
                 "Switch to iptables mode first, or upgrade",

@@ -75,8 +75,7 @@ impl<'a> Judge<'a> {
             verdict.proxy = Proxy::Unknown;
             verdict.obstacles.push(Obstacle {
                 problem: format!("cannot read {name}'s configuration: {why}"),
-                remedy: "Mend that. If you know that it replaces kube-proxy, skip this check"
-                    .into(),
+                remedy: "Fix that. If you know that it replaces kube-proxy, skip this check".into(),
             });
             Default::default()
         });
@@ -138,7 +137,7 @@ fn judge_pod(agent: &Agent, node: &Value, setup: &Setup, verdict: &mut Verdict) 
     let Some(pod) = agent.ready_pod(node) else {
         return verdict.obstacles.push(Obstacle {
             problem: format!("{name} has no Ready pod"),
-            remedy: format!("Wait for it, or mend it: {}", rollout("status")),
+            remedy: format!("Wait for it, or fix it: {}", rollout("status")),
         });
     };
     let (problem, by_hand) = if !agent.is_current(pod) {

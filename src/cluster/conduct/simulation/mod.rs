@@ -1,5 +1,6 @@
 //! The real decisions, driven through thousands of seeded schedules of faults.
 
+mod cases;
 mod faults;
 mod playbook;
 mod world;
@@ -70,7 +71,7 @@ fn schedule(seed: u64, broken_transition: Option<(Progress, Progress)>) -> Optio
     command.mode = under_way
         .filter(|_| under_way == world.mode_in(KUBE_PROXY))
         .unwrap_or(command.mode);
-    mend(&mut world, command);
+    repair(&mut world, command);
     undisturbed_run(&mut world, command);
     world.violation.map(|it| format!("seed {seed}: {it}"))
 }
@@ -121,7 +122,7 @@ fn disturbed_run(world: &mut World, command: Command, mut faults: Faults) {
     }
 }
 
-fn mend(world: &mut World, command: Command) {
+fn repair(world: &mut World, command: Command) {
     for name in Vec::from_iter(world.machines.keys().cloned()) {
         let machine = world.machines.get_mut(&name).expect("listed");
         (machine.unreachable, machine.replacement_works) = (false, command.job != Job::Switch);

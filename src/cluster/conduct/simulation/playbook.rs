@@ -37,11 +37,14 @@ pub struct Playbook<'a> {
     pub lost: bool,
     /// The nodes that the report names when a call is lost.
     pub in_doubt: Vec<String>,
-    hosts: BTreeMap<String, Host>,
+    pub hosts: BTreeMap<String, Host>,
+    /// No `--limit` leaves a host out.
+    pub whole_fleet: bool,
     batches: Vec<Vec<String>>,
 }
 
 /// The run was killed, or has ended.
+#[derive(Debug)]
 pub struct Over;
 
 impl<'a> Playbook<'a> {
@@ -79,6 +82,7 @@ impl<'a> Playbook<'a> {
             },
             lost: false,
             in_doubt: Vec::new(),
+            whole_fleet: true,
             batches: Vec::new(),
             world,
             faults,
@@ -90,14 +94,17 @@ impl<'a> Playbook<'a> {
         !self.lost && !self.run.ended && self.run.stopped.is_empty()
     }
 
-    pub fn play(&mut self) -> Result<(), Over> {
+    /// Returns all hosts.
+    pub fn check(&mut self) -> Result<Vec<String>, Over> {
         let all = Vec::from_iter(self.hosts.keys().cloned());
         self.api(Stage::Survey, &all, 0)?;
         self.visit(Visit::Check, &all)?;
         self.api(Stage::Plan, &all, 0)?;
-        if !self.goes_on() {
-            return Err(Over);
-        }
+        self.goes_on().then_some(all).ok_or(Over)
+    }
+
+    pub fn play(&mut self) -> Result<(), Over> {
+        let all = self.check()?;
         for batch in self.batches.clone() {
             if self.run.prepares {
                 self.own_tasks(BEFORE_BATCH, &batch);
@@ -124,7 +131,7 @@ impl<'a> Playbook<'a> {
         Ok(())
     }
 
-    fn change(&mut self, batch: &[String]) -> Result<(), Over> {
+    pub fn change(&mut self, batch: &[String]) -> Result<(), Over> {
         self.visit(Visit::Before, batch)?;
         self.faults.hang_a_new_pod(self.world, batch);
         let begun = self.api(Stage::Begin, batch, 0);
@@ -137,7 +144,7 @@ impl<'a> Playbook<'a> {
         self.visit(Visit::After, batch)
     }
 
-    fn conclude(&mut self, batch: &[String]) -> Result<(), Over> {
+    pub fn conclude(&mut self, batch: &[String]) -> Result<(), Over> {
         self.api(Stage::Conclude, batch, 0)?;
         if self.lost {
             self.api(Stage::Conclude, batch, 0)?;
@@ -164,7 +171,7 @@ impl<'a> Playbook<'a> {
         }
     }
 
-    fn api(&mut self, stage: Stage, hosts: &[String], actors: usize) -> Result<(), Over> {
+    pub fn api(&mut self, stage: Stage, hosts: &[String], actors: usize) -> Result<(), Over> {
         self.faults
             .between_steps(self.world, self.command, &self.run)?;
         if stage != Stage::Survey && (self.run.started == 0 || self.run.ended) {
@@ -184,7 +191,7 @@ impl<'a> Playbook<'a> {
                 goes_on: true,
                 repeated: attempt > 0 || lost,
                 lost: lost.then(|| "no route to host".into()),
-                whole_fleet: true,
+                whole_fleet: self.whole_fleet,
                 actors,
             };
             self.world.requests_left = self.faults.requests_until_it_fails(is_down);
@@ -211,7 +218,7 @@ impl<'a> Playbook<'a> {
         Ok(())
     }
 
-    fn visit(&mut self, visit: Visit, hosts: &[String]) -> Result<(), Over> {
+    pub fn visit(&mut self, visit: Visit, hosts: &[String]) -> Result<(), Over> {
         self.faults
             .between_steps(self.world, self.command, &self.run)?;
         for name in hosts {

@@ -36,6 +36,8 @@ pub struct Machine {
     pub unreachable: bool,
     pub replacement_works: bool,
     pub next_pod_hangs: bool,
+    /// Its kubelet starts and ends no pod.
+    pub is_stuck: bool,
     pub pod: Option<Pod>,
     pub rules: BTreeSet<Mode>,
 }
@@ -156,7 +158,7 @@ impl World {
     pub fn reconcile(&mut self) {
         for name in Vec::from_iter(self.machines.keys().cloned()) {
             let node = self.node(&name);
-            if !node.is_ready() {
+            if !node.is_ready() || self.machines[&name].is_stuck {
                 continue;
             }
             let wants = |own: &&str| {
@@ -306,8 +308,8 @@ impl Server for World {
         Ok(Sample::default())
     }
 
-    fn has_endpoints(&mut self, _: &probe::Target, _: &str) -> Result<bool> {
-        Ok(true)
+    fn is_gone(&mut self, _: &probe::Target, _: &str) -> bool {
+        false
     }
 
     fn check_permissions(&mut self, _: &mut Plan) -> Result<()> {

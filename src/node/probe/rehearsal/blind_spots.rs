@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{curtain, ipvs};
+use super::{bypass, ipvs};
 use crate::kernel::link::Links;
 use crate::kernel::nat::{self, Translation};
 use crate::model::{Destination, Family, TCP, UDP};
@@ -33,7 +33,7 @@ impl BlindSpots {
     pub fn find() -> Result<Self> {
         let mut translations = while_busy(PATIENCE, || nat::translations(may_be_a_replacements))
             .context("cannot read the nat rules")?;
-        translations.retain(|it| it.priority >= curtain::PRIORITY);
+        translations.retain(|it| it.priority >= bypass::PRIORITY);
         let (links, mut behind_ipvs) = (Links::open()?, None);
         for (device, product) in BEHIND_IPVS {
             behind_ipvs = behind_ipvs.or(links.find(device)?.map(|_| product));

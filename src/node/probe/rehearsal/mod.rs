@@ -1,7 +1,7 @@
 //! Trying the replacement while kube-proxy still serves. `docs/verifying.md` tells how.
 
 mod blind_spots;
-mod curtain;
+mod bypass;
 mod ipvs;
 
 use anyhow::Result;
@@ -10,7 +10,7 @@ use super::pods::{self, LivePod};
 use super::{Limits, possible, rounds};
 use crate::rollout::probe::{Origin, Outcome, Pod, Probe, Rehearsal};
 use blind_spots::BlindSpots;
-use curtain::Curtain;
+use bypass::Bypass;
 
 /// Makes again, hidden from kube-proxy, the probes that `answered` from this host and from its pod
 /// `earlier`. Those of another host are passed over.
@@ -28,16 +28,16 @@ pub fn rehearse(answered: &[Probe], limits: Limits, earlier: Option<&Pod>) -> Re
         return Ok(Rehearsal::NotRehearsed(reason.into()));
     }
 
-    let mut curtain = match Curtain::draw(&probes) {
-        Ok(curtain) => curtain,
+    let mut bypass = match Bypass::set_up(&probes) {
+        Ok(bypass) => bypass,
         Err(reason) => return Ok(Rehearsal::NotRehearsed(format!("{reason:#}"))),
     };
     // kube-proxy's filter rules refuse some new connections that nat left alone, which a replacement
     // behind netfilter would serve. They do not see those of the extra attempt, which is untracked.
     let outcomes = rounds::repeat(&probes, limits.attempts + 1, |round, probes| {
-        curtain.attempt(probes, pod.as_ref(), round == 1, limits.timeout)
+        bypass.attempt(probes, pod.as_ref(), round == 1, limits.timeout)
     })?;
-    drop(curtain);
+    drop(bypass);
     judge(outcomes, pod.as_ref(), limits)
 }
 

@@ -1,4 +1,4 @@
-//! Hiding kube-proxy from the probes' connections, and from no others.
+//! Leading the probes' connections past kube-proxy, and no others.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -55,14 +55,14 @@ const fn sets(names: [&'static str; 2], fields: &'static [Field]) -> [Set; 2] {
     ]
 }
 
-pub struct Curtain {
+pub struct Bypass {
     tables: Temporary,
     in_ipvs: ipvs::Services,
 }
 
-impl Curtain {
-    /// It hides nothing between attempts.
-    pub fn draw(probes: &[Probe]) -> Result<Self> {
+impl Bypass {
+    /// Between attempts no connection takes it.
+    pub fn set_up(probes: &[Probe]) -> Result<Self> {
         let family = |probe: &Probe| Family::of(probe.target.address.ip());
         let families: BTreeSet<_> = probes.iter().map(family).collect();
         let tables = Temporary::write(families.into_iter().map(table).collect())
