@@ -13,6 +13,8 @@ CARGO := env -u MAKEFLAGS cargo
 SCRIPT := env -u MAKEFLAGS python3 -m
 CARGO_TEST := UNPROXY_BIN=$(CURDIR)/target/release $(CARGO) test --locked
 IN_GUEST = CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER='tests/lab/guest $(1)' $(CARGO_TEST) --test node -- --ignored
+PYTEST := $(VENV)/pytest --verbose
+NO_GUEST := --ignore-glob='*/test_guest*.py'
 AT_ONCE := $(MAKE) --no-print-directory --jobs
 LANES ?= 2
 
@@ -41,7 +43,7 @@ test: ## Run all tests but test-cluster
 
 test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWAY MACHINE (docs/testing.md)
 	$(AT_ONCE) build setup-packages setup-python setup-kubernetes
-	$(VENV)/pytest --capture=no --verbose tests/real/cases.py
+	$(PYTEST) --capture=no tests/real/cases.py
 
 lint: setup-packages setup-python ## Run all linters
 	$(CARGO) fmt --check
@@ -77,8 +79,8 @@ clean: ## Delete what was built, but not the tools
 
 # Each suite can also be run by itself, after `make setup dist`. A guest keeps one core busy,
 # so all suites that start one share a lane.
-SUITES_namespaces := test-rust test-lab
-SUITES_guests := test-collection test-guest-6.1 test-guest-6.12 test-guest-cluster
+SUITES_namespaces := test-rust test-collection test-lab
+SUITES_guests := test-guest-6.1 test-guest-6.12 test-guest-playbooks
 .PHONY: debug-build compile-tests lane-namespaces lane-guests $(SUITES_namespaces) $(SUITES_guests)
 lane-namespaces lane-guests: lane-%:
 	env -u MAKEFLAGS $(MAKE) --no-print-directory --keep-going $(SUITES_$*)
@@ -96,14 +98,14 @@ test-guest-6.1 test-guest-6.12: test-guest-%:
 	$(call IN_GUEST,--kernel $*) guest::
 	$(call IN_GUEST,--kernel $* --bare) bare_kernel::
 
-test-guest-cluster:
-	$(VENV)/pytest tests/cluster/test_guest*.py
+test-guest-playbooks:
+	$(PYTEST) tests/*/test_guest*.py
 
 test-lab:
-	$(VENV)/pytest tests/cluster --ignore-glob='*/test_guest*.py'
+	$(PYTEST) tests/cluster $(NO_GUEST)
 
 test-collection:
-	$(VENV)/pytest tests --ignore=tests/cluster
+	$(PYTEST) tests --ignore=tests/cluster $(NO_GUEST)
 
 .PHONY: setup-base setup-packages setup-cross setup-python setup-old-ansible setup-kubernetes setup-guests
 setup-base:

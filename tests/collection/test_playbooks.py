@@ -97,28 +97,3 @@ def test_kubesprays_group_variables_reach_the_modules(lab, node, ansible):
     said = ansible(*RESET, status=2)
     assert [name for name in names if f"bad-{name}." not in said] == []
     assert "bad-list" in said
-
-
-RESET_IN_THE_GUEST = """
-import subprocess
-from pathlib import Path
-from lab import hosts, nodes, tools
-
-with hosts.Lab() as lab:
-    node, twin = nodes.add_node(lab, "node", "1.34-ipvs-nft"), nodes.add_node(lab, "twin")
-    node.sh("ip address add 192.0.2.100/32 dev kube-ipvs0")
-    inventory = lab.inventory({"kube_node": ["node"]}, kube_vip_address="192.0.2.100")
-    command = [tools.ansible(), "-i", inventory, "unproxy.kube.reset"]
-    subprocess.run(command, env=tools.ansible_environment(Path.cwd()), check=True)
-    assert nodes.firewall(node) == nodes.firewall(twin), nodes.firewall(node)
-    print(*nodes.firewall(node))
-"""
-
-
-def test_kube_vips_service_survives_a_reset_of_ipvs_mode(installed):
-    """Its address is on kube-ipvs0 too, as when a LoadBalancer Service shares it."""
-    python = ["env", f"PYTHONPATH={tools.ROOT}/tests", tools.ansible("python")]
-    command = [tools.ROOT / "tests/lab/guest", *python, "-c", RESET_IN_THE_GUEST]
-    said = subprocess.check_output(command, cwd=installed, text=True)
-    assert "-A -t 192.0.2.100:6443" in said
-    assert table(said)[0]["node"]["RESULT"] == "purged"

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import subprocess
@@ -6,24 +5,11 @@ import tarfile
 
 import pytest
 
-from lab import nodes, tools
+from lab import tools
 from plugins.plugin_utils import cargo
 from scripts import dist, licences, version
 
 MACHINES = {"x86_64": "X86-64", "aarch64": "AArch64"}
-
-PURGE_ON_AARCH64 = """
-set -euo pipefail
-[ "$(uname -m)" = aarch64 ]
-for module in libexec/aarch64/*; do "$module" --version; done
-for state in 1.34-iptables-legacy 1.34-ipvs-nft; do "$1" "$state"; done
-"$2" legacy
-echo --- ; "$3"
-echo --- ; libexec/aarch64/ipvs_purge wait_timeout=120
-echo --- ; libexec/aarch64/netfilter_purge wait_timeout=120 kubelet=true
-echo --- ; "$3"
-echo --- ; unshare -n bash -ec 'ip link set lo up; "$1" legacy; "$2"' bash "$2" "$3"
-"""
 
 
 def output(*words, **options):
@@ -39,21 +25,6 @@ def test_the_binaries_are_static_and_small(collection, architecture):
         assert "INTERP" not in headers
         assert "NEEDED" not in headers
         assert module in cargo.CLUSTER_MODULES or binary.stat().st_size < 4_000_000
-
-
-def test_a_purge_of_both_backends_and_ipvs_on_an_aarch64_kernel(collection):
-    scripts = (nodes.LOAD, nodes.ADD_NEIGHBOURS, nodes.SHOW_FIREWALL)
-    guest = (tools.ROOT / "tests/lab/guest", "--arch=aarch64")
-    script = nodes.TAKE_CAPTURED_ADDRESSES + PURGE_ON_AARCH64
-    said = output(*guest, "bash", "-c", script, "bash", *scripts, cwd=collection)
-    versions, before, ipvs, netfilter, after, never_had_kube_proxy = said.split("---\n")
-    assert versions.splitlines() == [f"{m} {version.current()}" for m in sorted(cargo.BINARY_OF)]
-    for part in ("iptables-nft nat KUBE-", "ip6tables-legacy nat KUBE-SVC-", "link kube-ipvs0"):
-        assert part in before
-    assert json.loads(ipvs)["changed"]
-    assert json.loads(netfilter)["changed"]
-    assert after == never_had_kube_proxy
-    assert "192.0.2.100:6443" in after
 
 
 def test_the_tarball_is_small_and_matches_its_checksum(tarball):
