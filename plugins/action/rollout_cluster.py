@@ -22,7 +22,7 @@ SKIPPED = {"skipped": True, "changed": False}
 
 class ActionModule(KeptBinaryAction):
     MODULE = "rollout_cluster"
-    RETURNS = ("reply", "hazards")
+    RETURNS = ("reply", "hazards", "nodes")
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         given = self._task.args
@@ -36,6 +36,8 @@ class ActionModule(KeptBinaryAction):
         if stage == "audit":
             result = self._try(task_vars, connection)
             ledger.write("hazards", result.pop("hazards", None))
+            for node, options in result.pop("nodes", {}).items():
+                ledger.write(f"info options {node}", options)
             return result
         if stage == "survey" and not attempt:
             self._begin(task_vars)

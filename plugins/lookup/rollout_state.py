@@ -41,6 +41,8 @@ class LookupModule(LookupBase):
                 entry = ledger.host(host)
                 is_due = entry["ticket"]["record"]["state"] in ("pending", "changing")
                 return list(entry["settings"][which]) if is_due else []
+            case ["info_options", node]:
+                return [ledger.read(f"info options {node}") or {}]
             case ["pause"]:
                 return [run.get("pause") or {}]
             case ["goes_on"]:

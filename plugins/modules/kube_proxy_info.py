@@ -53,6 +53,12 @@ options:
     elements: str
     default: []
     version_added: 0.2.0
+  kubelet_version:
+    description:
+      - As the Node reports it, such as V(v1.34.3). Up to 1.26, kubelet makes C(KUBE-MARK-MASQ).
+      - Without it, RV(hazards) goes by the chains that such a kubelet leaves until the next boot.
+    type: str
+    version_added: 0.2.0
   saved_rules:
     description:
       - With V(purge), RV(hazards) also has the traffic that the rule files loaded at boot would

@@ -9,9 +9,9 @@ use serde_json::Value;
 use super::objects::backup::{self, Backup};
 use super::objects::rollout::Rollout;
 use super::objects::{
-    CONFIG_MAP, Kind, NAMESPACE, NODE, Object, POD, SERVICE, Target, kubeadm, pod, release,
-    scheduling,
+    CONFIG_MAP, Kind, NAMESPACE, NODE, Object, POD, SERVICE, Target, kubeadm, pod, scheduling,
 };
+use crate::model::release;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::progress::Progress;

@@ -1,7 +1,6 @@
 //! Connection tracking: finding flows by where they were addressed, deleting them one by one, and
 //! creating translated ones.
 
-use std::io;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
@@ -133,13 +132,13 @@ pub fn is_empty() -> Result<bool> {
 
 /// The flows whose original destination is `wanted`, in any zone. `None` where the kernel has no
 /// netlink interface to them.
-pub fn find(wanted: impl Fn(Portal) -> bool) -> Result<Option<Vec<Flow>>> {
+pub fn find(mut wanted: impl FnMut(Portal) -> bool) -> Result<Option<Vec<Flow>>> {
     Socket::ask_loading(|mut socket| {
         let mut flows = Vec::new();
         socket.query(
             &Requests::one(GET, DUMP, &netfilter_header(None), |_| {}),
             |payload| {
-                flows.extend(decode(payload, &wanted)?);
+                flows.extend(decode(payload, &mut wanted)?);
                 Ok(())
             },
         )?;
@@ -170,18 +169,14 @@ impl Creation {
         }
     }
 
-    /// Returns those that were not created since another flow has one of their tuples.
-    pub fn send(&self, socket: &mut Socket) -> Result<Vec<Entry>> {
-        let (mut taken, mut refusal) = (Vec::new(), None);
-        let complete = socket.submit(&self.requests, &mut |position, code| match code {
-            libc::EEXIST => taken.push(self.entries[position]),
-            _ => refusal = Some(code),
+    /// Returns those that were not created, each with the kernel's error code.
+    pub fn send(&self, socket: &mut Socket) -> Result<Vec<(Entry, i32)>> {
+        let mut refused = Vec::new();
+        let complete = socket.submit(&self.requests, &mut |position, code| {
+            refused.push((self.entries[position], code));
         })?;
-        if let Some(code) = refusal {
-            return Err(io::Error::from_raw_os_error(code).into());
-        }
         ensure!(complete, "the kernel dropped some of its answers");
-        Ok(taken)
+        Ok(refused)
     }
 
     pub fn count(&self) -> usize {
@@ -189,7 +184,7 @@ impl Creation {
     }
 }
 
-pub fn decode(payload: &[u8], wanted: impl Fn(Portal) -> bool) -> Result<Option<Flow>> {
+pub fn decode(payload: &[u8], wanted: impl FnOnce(Portal) -> bool) -> Result<Option<Flow>> {
     let flow = Attributes::of_message(payload)?;
     let there = flow.nested(ORIGINAL_TUPLE)?;
     let found = decode_tuple(&there)?.filter(|(protocol, ends)| wanted(ends.portal(*protocol)));

@@ -52,7 +52,7 @@ impl Mark {
         socket.delete_each(addresses, encode, libc::EEXIST, &mut |_| {})
     }
 
-    pub fn delete(self, addresses: &[IpAddr], deleted: &mut dyn FnMut(&IpAddr)) -> Result<()> {
+    pub fn delete(self, addresses: &[IpAddr]) -> Result<()> {
         let encode = |requests: &mut Requests, address: &IpAddr| {
             self.encode(requests, libc::RTM_DELROUTE, 0, *address, |_| {});
         };
@@ -60,7 +60,7 @@ impl Mark {
             addresses,
             encode,
             libc::ESRCH,
-            deleted,
+            &mut |_| {},
         )
     }
 

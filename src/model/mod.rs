@@ -127,6 +127,15 @@ pub enum VirtualService {
     Mark(u32),
 }
 
+impl VirtualService {
+    pub fn portal(&self) -> Option<Portal> {
+        match self {
+            Self::Portal(portal) => Some(*portal),
+            Self::Mark(_) => None,
+        }
+    }
+}
+
 impl fmt::Display for VirtualService {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -185,4 +194,12 @@ impl Node {
             .iter()
             .filter(move |address| link.is_some_and(|it| it.index == address.link))
     }
+}
+
+/// The first two numbers of `v1.34.3-eks` or `5.15.0-generic`.
+pub fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version
+        .trim_start_matches('v')
+        .split(|letter: char| !letter.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }

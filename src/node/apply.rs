@@ -71,11 +71,14 @@ pub fn rules(
             .for_each(|kind| report.count_removed(kind, 1));
         (outcome, done)
     };
-    match send(false) {
+    let outcome = match send(false) {
         // Someone put a jump in a per-Service chain that runs against the usual order.
         (Err(error), 0) if error.is::<InUse>() => send(true).0,
         (outcome, _) => outcome,
-    }
+    };
+    // First, since dropping the ruleset waits for the kernel, which works meanwhile.
+    drop(node);
+    outcome
 }
 
 /// Each delete with the kind that it counts as. Per-Service chains go callers first, so that

@@ -13,6 +13,8 @@ use crate::kernel::unless_missing;
 
 pub const LARGEST_CONFIG: u64 = 1 << 20;
 pub const LARGEST_RULE_FILE: u64 = 128 << 20;
+/// The writer's process id follows.
+const DRAFT: &str = ".unproxy-draft-";
 
 /// `None` where there is no such file.
 pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
@@ -60,8 +62,8 @@ pub fn matching(pattern: &Path) -> Result<Vec<PathBuf>> {
 /// that file's owner, mode, ACL and SELinux label; without, it is private.
 pub fn write_atomically(path: &Path, bytes: &[u8], model: Option<&Path>) -> Result<()> {
     let folder = path.parent().context("it has no folder")?;
-    let draft = folder.join(format!(".unproxy-draft-{}", std::process::id()));
-    unless_missing(fs::remove_file(&draft))?;
+    let draft = folder.join(format!("{DRAFT}{}", std::process::id()));
+    remove_stale_drafts(folder)?;
     let write = || {
         let mut file = File::options()
             .write(true)
@@ -84,5 +86,22 @@ pub fn write_atomically(path: &Path, bytes: &[u8], model: Option<&Path>) -> Resu
         File::open(folder)?.sync_all()
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    Ok(())
+}
+
+/// Those of killed runs. One with this process's id is an earlier process's too.
+fn remove_stale_drafts(folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let writer = name
+            .to_str()
+            .and_then(|it| it.strip_prefix(DRAFT)?.parse().ok());
+        let is_gone =
+            |pid: u32| pid == std::process::id() || !Path::new(&format!("/proc/{pid}")).exists();
+        if writer.is_some_and(is_gone) {
+            unless_missing(fs::remove_file(entry.path()))?;
+        }
+    }
     Ok(())
 }

@@ -19,10 +19,11 @@ use super::saved::SavedRules;
 use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
-use crate::model::{Node, Portal, TCP};
+use crate::model::{Node, Portal, TCP, VirtualService};
 use crate::ownership::plan::Plan;
 use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, accepts, catalog, survey};
+use crate::rollout::node_checks::ForeignService;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const MOST_SERVICES_LISTED: usize = 100;
@@ -40,6 +41,7 @@ pub const MODULE: Module = Module {
         KUBELET,
         hazards::NODE_ADDRESSES,
         hazards::POD_CIDRS,
+        hazards::KUBELET_VERSION,
         hazards::SAVED_RULES,
         Opt::new(
             "probe",
@@ -144,17 +146,25 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
         });
     report.set("relies_on_accept_rules", relied_on.collect::<Vec<_>>());
     report.set("hazards", hazards::find(args, node, &proxies)?);
-    let foreign = survey::foreign_services(node, &plan, policy)
-        .into_iter()
-        .take(MOST_SERVICES_LISTED);
-    let foreign = foreign
-        .map(|(service, excluded)| json!({"service": service.to_string(), "excluded": excluded}));
-    report.set("foreign_ipvs_services", foreign.collect::<Vec<_>>());
+    report.set(
+        "foreign_ipvs_services",
+        foreign_services(node, &plan, policy),
+    );
 
     let probes = probes(args, node, &plan, policy);
     report.set("reachable", probes.iter().all(|probe| probe["ok"] == true));
     report.set("probes", probes);
     Ok(())
+}
+
+pub fn foreign_services(node: &Node, plan: &Plan, policy: &Policy) -> Vec<ForeignService> {
+    let found = survey::foreign_services(node, plan, policy).into_iter();
+    let listed = found.take(MOST_SERVICES_LISTED);
+    let describe = |(service, excluded): (VirtualService, bool)| ForeignService {
+        service: service.to_string(),
+        excluded,
+    };
+    listed.map(describe).collect()
 }
 
 fn describe_process((status, proxy): &(Status, Proxy)) -> Value {
@@ -213,6 +223,7 @@ fn probes(args: &Args, node: &Node, plan: &Plan, policy: &Policy) -> Vec<Value> 
         args.number("probe_attempts"),
         args.seconds("probe_timeout"),
     );
+    let is_served = survey::served_by_proxy(node, plan, policy);
     let describe = |(target, failure): (&std::net::SocketAddr, Option<String>)| {
         let portal = Portal {
             address: target.ip(),
@@ -223,7 +234,7 @@ fn probes(args: &Args, node: &Node, plan: &Plan, policy: &Policy) -> Vec<Value> 
             "target": target.to_string(),
             "ok": failure.is_none(),
             "error": failure.unwrap_or_default(),
-            "served_by_kube_proxy": survey::is_served_by_proxy(node, plan, policy, portal),
+            "served_by_kube_proxy": is_served(portal),
         })
     };
     targets.iter().zip(failures).map(describe).collect()

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::retry::while_busy;
 use super::{cni, nft_chains};
 use crate::kernel::link::Links;
 use crate::kernel::nftables::{Ruleset, TableHeader};
 use crate::kernel::xtables::{self, LegacyTable};
 use crate::kernel::{SetNames, address, ip_at, ipset, ipvs, nfacct, sysctl};
-use crate::model::{Backend, Family, NativeTable, Node, Rule, Table, Values};
+use crate::model::{Address, Backend, Family, NativeTable, Node, Rule, Table, Values};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::{Notes, Policy, catalog, chains, frontends, sets};
 
@@ -34,6 +35,12 @@ pub fn look(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
 /// Also reads the firewalls that hold nothing of kube-proxy's.
 pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
     look_until_settled(policy, Scope::Both, true)
+}
+
+/// Each pod that starts or ends can interrupt the listing.
+pub fn addresses() -> Result<Vec<Address>> {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    while_busy(PATIENCE, address::list).context("cannot list the addresses")
 }
 
 /// Far quicker than a look.

@@ -12,14 +12,13 @@ use super::probe::{self, Limits};
 use super::retry::while_busy;
 use super::{carry, explain_privileges, flows, info, options, proxy, purge};
 use crate::ansible::{Args, Body, Kind, Module, Opt, Report};
-use crate::model::{Portal, TCP, UDP};
 use crate::ownership::plan::Scope;
 use crate::ownership::{Mode, Policy, survey};
 use crate::rollout::check::Check;
-use crate::rollout::node_checks::{self, Facts};
-use crate::rollout::probe::{Origin, Pod, Probe, Probed, Protocol, Rehearsal};
+use crate::rollout::node_checks::{self, Facts, ForeignService};
+use crate::rollout::probe::{Origin, Pod, Probe, Probed, Rehearsal};
 use crate::rollout::progress::Change;
-use crate::rollout::run::{Job, NodeCall, Sighting, Visit};
+use crate::rollout::run::{Job, NodeCall, Sighting, State, Visit};
 use crate::rollout::settings::Settings;
 use crate::rollout::verdict;
 
@@ -92,17 +91,11 @@ impl Visitor<'_> {
         if !self.seen.findings.refusals.is_empty() {
             return Ok(());
         }
-        let survey = |options| self.call_module(&info::MODULE, info::run, options);
         let options = self.options(&info::MODULE, keep);
-        let mut as_purged = survey(options.clone());
+        let mut as_purged = self.call_module(&info::MODULE, info::run, options);
         let mut facts: Facts = serde_json::from_value(succeeded(as_purged.clone())?)?;
         if run.mode.is_some_and(|it| it != Mode::Iptables) {
-            // kube-proxy knows none of the operator's ranges, only those of its ConfigMap.
-            let mut options = options;
-            options.retain(|name, _| !["exclude_cidrs", "service_cidrs"].contains(&name.as_str()));
-            options.insert("shared_cidrs".into(), json!(run.shared_cidrs));
-            let as_kube_proxy: Facts = serde_json::from_value(succeeded(survey(options))?)?;
-            facts.foreign_ipvs_services = as_kube_proxy.foreign_ipvs_services;
+            facts.foreign_ipvs_services = self.foreign_to_kube_proxy(keep)?;
         }
         self.seen.dirty = facts.is_dirty(run.job);
         self.seen.findings = node_checks::findings(&facts, run, ticket);
@@ -131,18 +124,36 @@ impl Visitor<'_> {
         }
     }
 
+    /// kube-proxy knows none of the operator's ranges, only those of its ConfigMap.
+    fn foreign_to_kube_proxy(&self, keep: Option<Mode>) -> Result<Vec<ForeignService>> {
+        let given = [
+            ("keep_mode".to_owned(), json!(keep)),
+            ("shared_cidrs".to_owned(), json!(self.call.run.shared_cidrs)),
+        ];
+        let args = Args::parse(&purge::IPVS_PURGE, Map::from_iter(given))?;
+        let policy = options::policy(&args, false)?;
+        let (seen, plan) = while_busy(self.settings.wait_timeout, || look(&policy, Scope::Ipvs))?;
+        Ok(info::foreign_services(&seen.node, &plan, &policy))
+    }
+
     fn before(&mut self) -> Result<()> {
         self.baseline()?;
-        let run = &self.call.run;
-        if let (Job::Switch, Some(new), "") = (run.job, run.mode, run.pod_cidrs.as_str())
-            && !self.check_mode
-            && let Err(error) = carry::masquerade_the_host(new, self.settings.wait_timeout)
-        {
-            self.report.warn(format!("{error:#}"));
+        if let Some(Change::Switch | Change::SwitchBack) = self.call.host.ticket.change {
+            self.masquerade_the_host(self.call.run.mode);
         }
         match self.call.run.job == Job::Remove && self.settings.rehearse {
             true => self.rehearse(),
             false => Ok(()),
+        }
+    }
+
+    /// Only where a purge follows, since that removes it again.
+    fn masquerade_the_host(&mut self, starting: Option<Mode>) {
+        if let Some(mode) =
+            starting.filter(|_| self.call.run.lacks_cluster_cidr && !self.check_mode)
+            && let Err(error) = carry::masquerade_the_host(mode, self.settings.wait_timeout)
+        {
+            self.report.warn(format!("{error:#}"));
         }
     }
 
@@ -184,6 +195,9 @@ impl Visitor<'_> {
     fn after(&mut self) -> Result<()> {
         let order = &self.call.host.ticket.order;
         let policy = self.policy(order.mode)?;
+        if order.purge && self.call.host.ticket.record.state == State::RollingBack {
+            self.masquerade_the_host(order.mode);
+        }
         if let Some(mode) = order.mode {
             // Without the new mode's rules a purge is an outage.
             await_sync(mode, self.settings.wait_timeout)?;
@@ -227,34 +241,10 @@ impl Visitor<'_> {
 
     fn find_what_kube_proxy_serves(&mut self, policy: &Policy) -> Result<()> {
         let (seen, plan) = while_busy(self.settings.wait_timeout, || look(policy, Scope::Both))?;
-        let is_served = |probe: &&Probe| {
-            let (address, port) = (probe.target.address.ip(), probe.target.address.port());
-            let protocol = if probe.target.protocol == Protocol::Tcp {
-                TCP
-            } else {
-                UDP
-            };
-            survey::is_served_by_proxy(
-                &seen.node,
-                &plan,
-                policy,
-                Portal {
-                    address,
-                    protocol,
-                    port,
-                },
-            )
-        };
-        self.seen.served_by_kube_proxy = self
-            .call
-            .host
-            .ticket
-            .order
-            .probes
-            .iter()
-            .filter(is_served)
-            .cloned()
-            .collect();
+        let is_served = survey::served_by_proxy(&seen.node, &plan, policy);
+        let probes = self.call.host.ticket.order.probes.iter();
+        let served = probes.filter(|it| is_served(it.target.portal()));
+        self.seen.served_by_kube_proxy = served.cloned().collect();
         Ok(())
     }
 
@@ -293,6 +283,7 @@ impl Visitor<'_> {
             ("shared_cidrs", shared),
             ("keep_mode", json!(keep)),
             ("node_addresses", json!(host.ticket.addresses)),
+            ("kubelet_version", json!(host.ticket.kubelet_version)),
             ("pod_cidrs", json!(run.pod_cidrs)),
         ];
         given.extend(added.map(|(name, value)| (name.to_owned(), value)));

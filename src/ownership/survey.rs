@@ -60,8 +60,8 @@ pub fn foreign_services(node: &Node, plan: &Plan, policy: &Policy) -> Vec<(Virtu
     found
 }
 
-/// Whether state of a mode that is not kept could answer a connection to `target`.
-pub fn is_served_by_proxy(node: &Node, plan: &Plan, policy: &Policy, target: Portal) -> bool {
+/// Tells whether state of a mode that is not kept could answer a connection to a target.
+pub fn served_by_proxy(node: &Node, plan: &Plan, policy: &Policy) -> impl Fn(Portal) -> bool {
     let mut served = Frontends::new();
     if !policy.keeps(Mode::Iptables) {
         served.extend(
@@ -74,9 +74,15 @@ pub fn is_served_by_proxy(node: &Node, plan: &Plan, policy: &Policy, target: Por
     if !policy.keeps(Mode::Nftables) {
         served.extend(node.native_tables.iter().flat_map(|table| &table.frontends));
     }
-    // A service that outlived its evidence still counts: a probe must not pass by mistake.
-    let by_ipvs = node.services.contains(&VirtualService::Portal(target))
-        || plan.evidence.bound.contains(&target.address);
-    plan.still_served.local.reaches(target, &served)
-        || by_ipvs && !policy.keeps(Mode::Ipvs) && !plan.evidence.is_routers(target)
+    // A service that nothing shows to be kube-proxy's counts too: a probe must not pass by mistake.
+    let in_ipvs: BTreeSet<_> = node
+        .services
+        .iter()
+        .filter_map(VirtualService::portal)
+        .collect();
+    move |target| {
+        let by_ipvs = in_ipvs.contains(&target) || plan.evidence.bound.contains(&target.address);
+        plan.still_served.local.reaches(target, &served)
+            || by_ipvs && !policy.keeps(Mode::Ipvs) && !plan.evidence.is_routers(target)
+    }
 }

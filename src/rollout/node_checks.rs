@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::check::{Check, Findings};
 use super::gap;
@@ -32,7 +32,7 @@ pub struct Process {
     pub programs: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ForeignService {
     pub service: String,
     pub excluded: bool,

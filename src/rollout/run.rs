@@ -36,6 +36,8 @@ pub struct Run {
     pub shared_cidrs: Vec<String>,
     /// As kubeadm has them.
     pub pod_cidrs: String,
+    /// kube-proxy's config does not give it the pods' range.
+    pub lacks_cluster_cidr: bool,
     pub api_service: Option<SocketAddr>,
     /// One for each value of `unproxy_probe_services`.
     pub samples: Vec<Sample>,
@@ -92,6 +94,7 @@ impl Visit {
 pub struct Ticket {
     pub node: String,
     pub addresses: Vec<IpAddr>,
+    pub kubelet_version: String,
     /// Its place in `Run::samples`.
     pub sample: usize,
     /// Where the run found it.

@@ -88,6 +88,26 @@ def test_a_failure_before_touches_nothing_and_one_after_rolls_back(start, cluste
     assert (found["failed"], states) == (True, ["pending", "rolled_back", "pending"])
 
 
+def test_a_host_that_is_lost_before_its_batch_stops_the_run(cluster, play):
+    cluster.install_replacement()
+    lost = [{"set_fact": {"lab_host": "gone"}}, {"raw": "true"}]
+    hook = yaml_file(cluster, {"block": lost, "when": "inventory_hostname == 'node3'"})
+    with unchanged(cluster):
+        said = cluster.playbook(REMOVE, unproxy_before_batch=hook, unproxy_serial=2).stdout
+    assert "node3: unproxy_before_batch did not finish" in said
+
+
+def test_the_audit_knows_a_nodes_primary_address(cluster, play):
+    """The API host is reached by its name alone, as one outside the inventory is."""
+    inventory = cluster.lab.inventory({"kube_node": ["node2"]}, unproxy_api_host="node1")
+    cluster.nodes[1].sh("ip address add 192.168.78.12/32 dev eth0")
+    try:
+        said = play("unproxy.kube.audit", f"-elab_name={cluster.lab.name}", inventory=inventory)
+    finally:
+        cluster.nodes[1].sh("ip address delete 192.168.78.12/32 dev eth0")
+    assert "primary addresses, so no longer on 192.168.78.12" in said
+
+
 def test_the_audit_writes_a_report_too(cluster, play, report):
     play("unproxy.kube.audit", unproxy_report=str(report))
     found = json.loads(report.read_text())
@@ -165,6 +185,11 @@ def test_stale_agents_restart_with_their_batch(cluster, play):
     before = pod_uids(cluster, "cilium")
     with unchanged(cluster):
         assert "unproxy_restart_agents" in play(REMOVE, fails=True)
+        # Stands for an agent that breaks DNS once it has restarted.
+        silence = {"raw": "nft insert rule ip stand-in services udp dport 53 drop"}
+        variables = {"unproxy_before_batch": yaml_file(cluster, silence)}
+        said = play(REMOVE, "--limit=node3", fails=True, unproxy_restart_agents=True, **variables)
+    assert "agent restarted, 10.96.0.10:53/UDP (default/dns) does not answer" in said
     play(REMOVE, "--limit=node2", unproxy_restart_agents=True)
     after = pod_uids(cluster, "cilium")
-    assert [name for name in before if before[name] != after[name]] == ["node2"]
+    assert [name for name in before if before[name] == after[name]] == ["node1"]

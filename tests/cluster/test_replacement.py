@@ -334,6 +334,14 @@ def test_an_agent_older_than_its_configuration_is_refused_until_it_restarts(clus
     assert remove(_ansible_check_mode=True)["refusals"] == []
 
 
+def test_a_replacement_that_a_new_node_would_lack_is_warned_of(cluster, remove, play):
+    known = {"key": "kubernetes.io/hostname", "operator": "Exists"}
+    picked = cilium_node_config("known", "true", {"matchExpressions": [known]})
+    cluster.install([picked, *cilium("false")])
+    assert "turned on node by node" in str(remove(_ansible_check_mode=True)["warnings"])
+    assert "turned on node by node" in play("unproxy.kube.remove", "--check")
+
+
 def test_an_agent_older_than_its_nodes_label_is_refused(cluster, remove):
     moved = {"io.cilium.migration/kube-proxy-replacement": "true"}
     cluster.install([cilium_node_config("moved", "true", {"matchLabels": moved}), *cilium("false")])

@@ -42,6 +42,7 @@ def test_bad_settings_are_refused_with_the_checks(cluster, play):
     bad = {
         "unproxy_serial": -1,
         "unproxy_skip_checks": "replacment",
+        "unproxy_probe_skip_services": "mysql",
         "unproxy_probe_from": "nobody",
         "unproxy_before_batch": "missing.yml",
         "unproxy_after_batch": yaml_file(cluster, {"block": [{"no_such_module": {}}]}),

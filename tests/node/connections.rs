@@ -58,6 +58,30 @@ fn a_record_in_format_1_is_finished() {
 }
 
 #[test]
+fn an_entry_that_the_kernel_refuses_costs_no_other_and_a_killed_runs_draft_goes() {
+    on_new_node("nft", |node| {
+        let mut record: Value =
+            serde_json::from_str(include_str!("../fixtures/connections-1.json")).unwrap();
+        record["connections"][0]["tcp_state"] = json!(99);
+        let namespace = unproxy::kernel::namespace_id().unwrap();
+        node.write(
+            &format!("/run/unproxy/connections-{namespace}.json"),
+            record.to_string(),
+        );
+        node.sh(&format!(
+            "{IPTABLES_MODE}; sh -c 'touch /run/unproxy/.unproxy-draft-$$'"
+        ));
+        let result = node.run(NETFILTER, keeping(json!({})));
+        assert_eq!(result["connections"], json!({"carried": 2, "lost": 1}));
+        assert_says(
+            &result["warnings"],
+            &["the kernel refused their conntrack entries"],
+        );
+        assert_eq!(node.sh("find /run/unproxy -name '.unproxy-draft-*'"), "");
+    });
+}
+
+#[test]
 fn a_route_goes_once_its_sockets_have_closed_or_when_connections_need_not_be_kept() {
     const ROUTES: &str = "
         nft 'add table ip unproxy-connections; add table ip6 unproxy-connections'

@@ -6,7 +6,9 @@ use serde_json::Value;
 
 use super::{Check, Findings, some_of};
 use crate::cluster::objects::rollout::INTERIM;
-use crate::cluster::objects::{DAEMON_SET, KUBE_PROXY, NAMESPACE, NODE, Object, POD, kubeadm, pod};
+use crate::cluster::objects::{
+    DAEMON_SET, KUBE_PROXY, KUBELET_VERSION, NAMESPACE, NODE, Object, POD, kubeadm, pod,
+};
 use crate::cluster::snapshot::Snapshot;
 
 const CHECK: Check = Check::Owner;
@@ -80,10 +82,7 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
         }
     }
     check_loose_pods(cluster, findings);
-    let is_k3s = |node: &Value| {
-        node.text("/status/nodeInfo/kubeletVersion")
-            .contains("+k3s")
-    };
+    let is_k3s = |node: &Value| node.text(KUBELET_VERSION).contains("+k3s");
     if cluster.all(NODE).any(is_k3s) {
         findings.refuse(
             CHECK,

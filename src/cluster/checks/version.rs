@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::{Check, Findings, some_of};
-use crate::cluster::objects::{Object, pod, release};
+use crate::cluster::objects::{Object, pod};
+use crate::model::release;
 use crate::proxy_config::ProxyConfig;
 
 const CHECK: Check = Check::Version;

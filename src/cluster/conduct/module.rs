@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
 use super::server::{Live, Needs, Server};
 use super::{Call, conduct};
@@ -11,6 +12,8 @@ use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::cluster::api::Api;
 use crate::cluster::checks::{Findings, hazards};
 use crate::cluster::modules::{CONTEXT, KUBECONFIG};
+use crate::cluster::objects::{KUBELET_VERSION, NODE, Object, kubeadm, node_addresses};
+use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 
 /// Short, since another host is tried next.
@@ -29,7 +32,7 @@ pub const ROLLOUT: Module = Module {
             "The step, and what the run knows. Without it: the hazards of each change.",
         ),
     ],
-    returns: &["reply", "hazards"],
+    returns: &["reply", "hazards", "nodes"],
 };
 
 pub fn rollout(args: &Args, report: &mut Report) -> Result<()> {
@@ -52,19 +55,19 @@ pub fn rollout(args: &Args, report: &mut Report) -> Result<()> {
             report.set("reply", reply);
         }
         None => {
-            let hazards = all_hazards(&mut server)?;
-            report.set("hazards", hazards);
+            let cluster = server.snapshot(Needs {
+                replacements: true,
+                hazards: true,
+            })?;
+            report.set("hazards", all_hazards(&cluster));
+            report.set("nodes", info_options(&cluster));
         }
     }
     Ok(())
 }
 
 /// As `kube_proxy_info` has them for a node: by `remove`, or by the new mode.
-fn all_hazards(server: &mut dyn Server) -> Result<BTreeMap<&'static str, Findings>> {
-    let cluster = server.snapshot(Needs {
-        replacements: true,
-        hazards: true,
-    })?;
+fn all_hazards(cluster: &Snapshot) -> BTreeMap<&'static str, Findings> {
     let own = cluster
         .proxy_config()
         .ok()
@@ -81,8 +84,24 @@ fn all_hazards(server: &mut dyn Server) -> Result<BTreeMap<&'static str, Finding
         .filter(|to| cluster.daemon_set().is_some() && (to.is_none() || *to != own));
     let find = |to: Option<Mode>| {
         let mut findings = Findings::default();
-        hazards::check(&cluster, to, &mut findings);
+        hazards::check(cluster, to, &mut findings);
         (to.map_or("remove", Mode::name), findings)
     };
-    Ok(changes.map(find).collect())
+    changes.map(find).collect()
+}
+
+/// What `kube_proxy_info` cannot learn on a node, by the Node's name.
+fn info_options(cluster: &Snapshot) -> BTreeMap<&str, Value> {
+    let pod_cidrs = cluster.get(&kubeadm::settings()).map(kubeadm::pod_cidrs);
+    let options = |node: &Value| {
+        json!({
+            "node_addresses": node_addresses(node),
+            "kubelet_version": node.text(KUBELET_VERSION),
+            "pod_cidrs": pod_cidrs,
+        })
+    };
+    cluster
+        .all(NODE)
+        .map(|it| (it.name(), options(it)))
+        .collect()
 }

@@ -9,7 +9,9 @@ use super::server::Needs;
 use super::{Member, Session, bad_setting, refusal_lines};
 use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{NAMESPACE, Object, POD, hiding, kubeadm, node_addresses, pod};
+use crate::cluster::objects::{
+    KUBELET_VERSION, NAMESPACE, Object, POD, hiding, kubeadm, node_addresses, pod,
+};
 use crate::cluster::plans::switch::{Phase, Switch};
 use crate::cluster::plans::{Names, labelled, names, those, unfinished};
 use crate::cluster::snapshot::Snapshot;
@@ -39,6 +41,10 @@ impl Session<'_> {
         match cluster.proxy_config() {
             Ok(config) => {
                 self.run.configured_mode = config.as_ref().map(|it| cluster.mode_of(it));
+                let range = config
+                    .as_ref()
+                    .and_then(|it| it.setting("/clusterCIDR").as_str());
+                self.run.lacks_cluster_cidr = range.is_none_or(str::is_empty);
                 let shared = config.iter().flat_map(|it| &it.excluded.0);
                 self.run.shared_cidrs = shared.map(ToString::to_string).collect();
             }
@@ -232,6 +238,7 @@ impl Session<'_> {
             };
             member.host.ticket = Ticket {
                 addresses: node_addresses(node),
+                kubelet_version: node.text(KUBELET_VERSION).into(),
                 progress,
                 change,
                 runs_kube_proxy,

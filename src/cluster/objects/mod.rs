@@ -188,13 +188,8 @@ pub fn as_manifest(object: &Value) -> Value {
     manifest
 }
 
-/// The first two numbers of `v1.34.3-eks` or `5.15.0-generic`.
-pub fn release(version: &str) -> Option<(u32, u32)> {
-    let mut numbers = version
-        .trim_start_matches('v')
-        .split(|letter: char| !letter.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
-}
+/// Where a Node has it.
+pub const KUBELET_VERSION: &str = "/status/nodeInfo/kubeletVersion";
 
 /// A Node's InternalIP of each family, the primary one first.
 pub fn node_addresses(node: &Value) -> Vec<IpAddr> {

@@ -63,7 +63,7 @@ pub fn image_pointer(daemon_set: &Value) -> String {
 
 pub fn image_release(image: &str) -> Option<(u32, u32)> {
     let file = image.split('@').next()?.rsplit('/').next()?;
-    super::release(file.split_once(':')?.1)
+    crate::model::release(file.split_once(':')?.1)
 }
 
 /// As `kubectl drain` has it: what a DaemonSet or kubelet would only start again stays.

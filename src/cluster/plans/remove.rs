@@ -9,8 +9,9 @@ use crate::cluster::checks::{Check, dependents, owner, replacement, some_of};
 use crate::cluster::objects::backup::{self, Backup};
 use crate::cluster::objects::kubeadm::{self, Proxy};
 use crate::cluster::objects::rollout::REMOVAL;
-use crate::cluster::objects::{KUBE_PROXY, Object, pod, release};
+use crate::cluster::objects::{KUBE_PROXY, Object, pod};
 use crate::cluster::snapshot::Snapshot;
+use crate::model::release;
 use crate::rollout::progress::{Event, Progress};
 
 pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<Plan> {

@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::libc;
 
 use crate::kernel::conntrack::{Creation, Entry, Flow, MOST_CREATED_AT_ONCE, tcp};
 use crate::kernel::netlink::Socket;
@@ -71,26 +72,30 @@ pub fn encode(entries: &[Entry]) -> Vec<Creation> {
 }
 
 /// Creates each entry as soon as IPVS has deleted the old one, which a kernel thread does a moment
-/// after the service has gone. Returns how many never became free.
-pub fn create(requests: Vec<Creation>) -> Result<usize> {
+/// after the service has gone. Returns how many were not created, by the kernel's error code.
+pub fn create(requests: Vec<Creation>) -> Result<BTreeMap<i32, usize>> {
     const LONGEST_STANDSTILL: Duration = Duration::from_secs(5);
     const BREATH: Duration = Duration::from_millis(5);
-    let mut waiting = VecDeque::from(requests);
+    let (mut waiting, mut lost) = (VecDeque::from(requests), BTreeMap::new());
     let mut socket = Socket::netfilter()?;
     let mut last_progress = Instant::now();
     while let Some(creation) = waiting.pop_front() {
-        let taken = creation.send(&mut socket)?;
-        if taken.len() < creation.count() {
+        let is_last_try = last_progress.elapsed() > LONGEST_STANDSTILL;
+        let mut again = Vec::new();
+        for (entry, code) in creation.send(&mut socket)? {
+            match code {
+                // A full table, too, gets room as the old entries go.
+                libc::EEXIST | libc::ENOMEM if !is_last_try => again.push(entry),
+                _ => *lost.entry(code).or_default() += 1,
+            }
+        }
+        if again.len() < creation.count() && !is_last_try {
             last_progress = Instant::now();
         }
-        if !taken.is_empty() {
-            waiting.push_back(Creation::of(&taken));
-            if last_progress.elapsed() > LONGEST_STANDSTILL {
-                break;
-            }
+        if !again.is_empty() {
+            waiting.push_back(Creation::of(&again));
             sleep(BREATH);
         }
     }
-    let left = waiting.iter().map(|it| Ok(it.send(&mut socket)?.len()));
-    left.sum()
+    Ok(lost)
 }

@@ -4,38 +4,36 @@
 //! deletes that entry with the service, and it is then made anew as a translated one.
 
 mod entries;
+mod limits;
 mod overlap;
 mod record;
 mod remains;
 mod tables;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 use serde::Serialize;
 
 use super::describe::kind;
+use super::observe::addresses;
 use super::retry::while_busy;
 use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Entry, Flow};
+use crate::kernel::ipvs;
 use crate::kernel::link::Links;
 use crate::kernel::own_table::Temporary;
-use crate::kernel::{address, ipvs, modules, sysctl};
 use crate::model::{Family, Node, Portal, TCP, UDP, VirtualService};
 use crate::ownership::plan::Plan;
-use crate::ownership::{Mode, Policy};
+use crate::ownership::{Mode, Policy, catalog};
 use entries::is_carried;
+pub use limits::foresee_loss;
 pub use overlap::masquerade_the_host;
 use remains::Remains;
-
-/// The pause and the record grow with their number.
-const MOST_CONNECTIONS: usize = 250_000;
-/// The first whose tables can go with their process.
-const OLDEST_KERNEL: [u32; 2] = [5, 13];
-const EXPIRES_WITH_SERVICE: &str = "net.ipv4.vs.expire_nodest_conn";
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Counts {
@@ -86,12 +84,8 @@ impl<'a> Carry<'a> {
     pub fn resume(&mut self, report: &mut Report) -> Result<()> {
         let mut waiting = record::read(report)?;
         if self.keeps_connections && !waiting.is_empty() {
-            let served: BTreeSet<_> = (ipvs::list()?.into_iter())
-                .filter_map(|service| match service {
-                    VirtualService::Portal(portal) => Some(portal),
-                    VirtualService::Mark(_) => None,
-                })
-                .collect();
+            let services = ipvs::list()?;
+            let served: BTreeSet<_> = services.iter().filter_map(VirtualService::portal).collect();
             waiting.retain(|entry| !served.contains(&entry.original.portal(TCP)));
             let missing = entries::still_missing(&waiting, &flows(|it| it.protocol == TCP)?);
             self.counts.lost += missing.displaced;
@@ -100,7 +94,7 @@ impl<'a> Carry<'a> {
                 families(&missing.entries),
             ))?;
             let before = self.counts.carried;
-            self.create(&missing.entries, entries::encode(&missing.entries))?;
+            self.create(&missing.entries, entries::encode(&missing.entries), report)?;
             report.changed |= self.counts.carried > before;
         }
         if !self.check_mode {
@@ -119,7 +113,7 @@ impl<'a> Carry<'a> {
         let open = ipvs::active().context("cannot count IPVS's connections")?;
         services.retain(|it| open.contains_key(it));
         self.awaiting = services.iter().map(|it| Family::of(it.address)).collect();
-        if self.awaiting.is_empty() || plan.is_empty() || !modules::is_at_least(OLDEST_KERNEL) {
+        if self.awaiting.is_empty() || plan.is_empty() || limits::obstacle(false)?.is_some() {
             return Ok(false);
         }
         self.install(Remains::for_connections([].into(), self.awaiting.clone()))?;
@@ -150,12 +144,7 @@ impl<'a> Carry<'a> {
             .filter(entries::is_ipvs_flow)
             .partition(|flow| flow.protocol == UDP);
         let mut open = entries::of_open(tcp);
-        ensure!(
-            open.len() <= MOST_CONNECTIONS,
-            "{} connections are open through IPVS, and keep_connections carries at most \
-             {MOST_CONNECTIONS}. Run again when there are fewer, or turn it off to cut them",
-            open.len()
-        );
+        limits::check_count(open.len())?;
         // Some may have opened or closed while the flows were listed.
         let unseen = (open_at_first.min(active(&going)?)).saturating_sub(open.len());
         let unseen = confirm_unseen(unseen, &going, &open)?;
@@ -164,7 +153,7 @@ impl<'a> Carry<'a> {
 
         self.hold_addresses(plan, &mut open, report)?;
         if self.check_mode {
-            self.create(&open, Vec::new())?;
+            self.create(&open, Vec::new(), report)?;
             return Ok(None);
         }
         // Their next packets then go to the new mode. IPVS would drop one on losing the service.
@@ -188,7 +177,7 @@ impl<'a> Carry<'a> {
         let users = present.users()?;
         let mut needed = Remains::default();
         if self.keeps_connections {
-            let mut local: BTreeSet<_> = address::list()?.iter().map(|it| it.net.addr()).collect();
+            let mut local: BTreeSet<_> = addresses()?.iter().map(|it| it.net.addr()).collect();
             local.retain(|address| !self.leaving.contains(address));
             let mut carried = std::mem::take(&mut self.foreseen);
             // Any mode of kube-proxy keeps netfilter translating.
@@ -238,22 +227,15 @@ impl<'a> Carry<'a> {
 
     /// The inner error says why this node cannot carry connections.
     fn close_gate(&self, going: &BTreeSet<Portal>) -> Result<Result<Option<Temporary>, String>> {
-        let too_old = || Err("that needs Linux 5.13 or later, with nftables".into());
-        if !modules::is_at_least(OLDEST_KERNEL) {
-            return Ok(too_old());
+        if let Some(obstacle) = limits::obstacle(!going.is_empty())? {
+            return Ok(Err(obstacle));
         }
-        if going.is_empty() {
-            return Ok(Ok(None));
-        }
-        if sysctl::read(EXPIRES_WITH_SERVICE)?.is_none_or(|value| value == "0") {
-            return Ok(Err(format!("{EXPIRES_WITH_SERVICE} is 0")));
-        }
-        if self.check_mode {
+        if going.is_empty() || self.check_mode {
             return Ok(Ok(None));
         }
         let gate = Temporary::write(tables::gate(going))
             .context("cannot hold back new connections to IPVS")?;
-        Ok(gate.map_or_else(too_old, |gate| Ok(Some(gate))))
+        Ok(gate.map(Some).ok_or(limits::OLD_KERNEL.into()))
     }
 
     /// A socket on the host has the Service's address as its own. All of the addresses stay local
@@ -264,7 +246,7 @@ impl<'a> Carry<'a> {
         open: &mut Vec<Entry>,
         report: &mut Report,
     ) -> Result<()> {
-        let mut held = remains::leaving(plan, &address::list()?);
+        let mut held = remains::leaving(plan, &addresses()?);
         if self.check_mode {
             self.leaving.clone_from(&held);
         }
@@ -301,27 +283,34 @@ impl<'a> Carry<'a> {
                 .context("cannot pause the open connections")?;
             let start = Instant::now();
             let deleted = ipvs::delete(&busy, &mut |_| report.count_removed(kind::SERVICES, 1));
-            let before = self.counts.lost;
-            self.create(open, requests)?;
+            self.create(open, requests, report)?;
             self.paused = Some(start.elapsed());
-            deleted.context("cannot delete an IPVS service")?;
-            let stuck = std::mem::replace(&mut self.counts.lost, before) - before;
-            self.lose(stuck, "another flow has their addresses and ports", report);
-            Ok(())
+            deleted.context("cannot delete an IPVS service")
         })();
         signals.thread_set_mask()?;
         outcome
     }
 
-    fn create(&mut self, wanted: &[Entry], requests: Vec<conntrack::Creation>) -> Result<()> {
-        let mut refused = 0;
+    fn create(
+        &mut self,
+        wanted: &[Entry],
+        requests: Vec<conntrack::Creation>,
+        report: &mut Report,
+    ) -> Result<()> {
+        let mut refused = BTreeMap::new();
         if self.check_mode {
             self.foreseen.extend(wanted);
         } else {
             refused = entries::create(requests).context("cannot create a conntrack entry")?;
         }
-        self.counts.carried += wanted.len() - refused;
-        self.counts.lost += refused;
+        self.counts.carried += wanted.len() - refused.values().sum::<usize>();
+        for (code, count) in refused {
+            let reason = match Errno::from_raw(code) {
+                Errno::EEXIST => "another flow has their addresses and ports".into(),
+                error => format!("the kernel refused their conntrack entries ({error})"),
+            };
+            self.lose(count, &reason, report);
+        }
         Ok(())
     }
 
@@ -378,11 +367,10 @@ fn flows(wanted: impl Fn(Portal) -> bool) -> Result<Vec<Flow>> {
     Ok(found.unwrap_or_default())
 }
 
-/// Antrea and Calico's eBPF mode route the host's Service traffic to a device of theirs. A local
-/// route would take every new connection away from it.
+/// A local route would take every new connection of the host's away from it.
 fn routing_replacement() -> Result<Option<&'static str>> {
     let links = Links::open()?;
-    for name in ["antrea-gw0", "bpfin.cali"] {
+    for (name, _) in catalog::ROUTING_REPLACEMENTS {
         if links.find(name)?.is_some() {
             return Ok(Some(name));
         }

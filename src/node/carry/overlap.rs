@@ -10,18 +10,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::remains::{self, Remains};
+use crate::kernel::link::Links;
 use crate::model::Frontend;
 use crate::node::observe::look;
 use crate::node::retry::while_busy;
 use crate::ownership::plan::Scope;
-use crate::ownership::{Mode, Policy};
+use crate::ownership::{Mode, Policy, catalog};
 
 /// Call before the new mode starts. The purge of the old mode removes what this adds.
 pub fn masquerade_the_host(new: Mode, patience: Duration) -> Result<()> {
-    let (seen, plan) = while_busy(patience, || look(&Policy::default(), Scope::Both))?;
-    if seen.node.ipvs_link.is_none() && new != Mode::Ipvs {
+    if new != Mode::Ipvs && Links::open()?.find(catalog::IPVS_LINK)?.is_none() {
         return Ok(());
     }
+    let (seen, plan) = while_busy(patience, || look(&Policy::default(), Scope::Both))?;
     let address = |frontend: &Frontend| match frontend {
         Frontend::Portal(portal) => Some(portal.address),
         Frontend::NodePort { .. } => None,

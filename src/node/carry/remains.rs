@@ -9,9 +9,10 @@ use super::tables::{self, LASTING};
 use crate::ansible::{Report, sample};
 use crate::kernel::nftables::Ruleset;
 use crate::kernel::route::{self, Mark};
-use crate::kernel::{address, own_table, sockets};
+use crate::kernel::{own_table, sockets};
 use crate::model::{Address, Family};
 use crate::node::describe::{abridged, kind, section};
+use crate::node::observe;
 use crate::ownership::plan::Plan;
 
 /// A routing protocol number that no known program uses.
@@ -98,7 +99,7 @@ impl Remains {
         /// Stands for wherever the default route leads. Nothing is sent there.
         const AFAR: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
         self.write_tables(&self.routes)?;
-        let own = address::list()?.into_iter().map(|it| it.net.addr());
+        let own = observe::addresses()?.into_iter().map(|it| it.net.addr());
         let mut own =
             own.filter(|it| it.is_ipv4() && !it.is_loopback() && !self.routes.contains(it));
         let source = route::source_towards(AFAR.into())?.or_else(|| own.next());
@@ -110,7 +111,7 @@ impl Remains {
     pub(super) fn reduce_to(&self, needed: &Self) -> Result<()> {
         let going = self.without(needed);
         ROUTES
-            .delete(&Vec::from_iter(going.routes.clone()), &mut |_| {})
+            .delete(&Vec::from_iter(going.routes.clone()))
             .context("cannot delete a route")?;
         for family in going.tables {
             own_table::delete(family, LASTING)

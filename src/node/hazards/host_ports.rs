@@ -12,10 +12,12 @@ const OWN_MASQUERADING: &str = "CRIO-HOSTPORTS-MASQ";
 /// portmap's, for the pods that run. They follow its config once the pods are made again.
 const PORTMAP_CHAINS: &str = "CNI-";
 
-pub fn judge(node: &Node, proxy_makes_it: bool) -> Findings {
+pub fn judge(node: &Node, proxy_makes_it: bool, kubelet: Option<(u32, u32)>) -> Findings {
     let nat = || node.tables.iter().filter(|table| table.name == "nat");
     let has_rules = |chain: &Chain| !chain.rules().is_empty();
-    let kubelet_makes_it = nat().any(|table| table.chain(MARK_DROP).is_some_and(has_rules));
+    // An old kubelet's chains outlast its upgrade, until the next boot.
+    let kubelet_makes_it = kubelet.is_none_or(|it| it <= (1, 26))
+        && nat().any(|table| table.chain(MARK_DROP).is_some_and(has_rules));
     let mut findings = Findings::default();
     let mut add = |user: String, remedy: &str| {
         let problem = format!(

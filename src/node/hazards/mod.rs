@@ -10,11 +10,12 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
+use super::carry;
 use super::options::{self, CIDRS};
 use super::proxy::{Proxy, Status};
 use super::saved::SavedRules;
 use crate::ansible::{Args, Kind, Opt, Report};
-use crate::model::{Node, Values};
+use crate::model::{Node, Values, release};
 use crate::ownership::accepts::{self, Reliance};
 use crate::ownership::firewall::Site;
 use crate::ownership::plan::{Plan, Scope};
@@ -38,6 +39,12 @@ pub const POD_CIDRS: Opt = Opt::new(
     CIDRS,
     "[]",
     "The pods' ranges. By default the running kube-proxy's clusterCIDR.",
+);
+pub const KUBELET_VERSION: Opt = Opt::new(
+    "kubelet_version",
+    Kind::Text,
+    "",
+    "As the Node reports it. Up to 1.26, kubelet makes KUBE-MARK-MASQ by itself.",
 );
 pub const SAVED_RULES: Opt = Opt::new(
     "saved_rules",
@@ -77,7 +84,8 @@ pub fn find(
     let writes_iptables = may_be(Mode::Iptables) || may_be(Mode::Ipvs);
 
     let services = Services::of(node);
-    let mut without_iptables = host_ports::judge(node, writes_iptables);
+    let kubelet = args.text(KUBELET_VERSION.name).and_then(release);
+    let mut without_iptables = host_ports::judge(node, writes_iptables, kubelet);
     without_iptables.extend(accept_rules(args, node, &site, &services, &removal));
     let node_ports = NodePorts::observe(node, &site, &services, &settings, &primary)?;
 
@@ -97,6 +105,10 @@ pub fn find(
         if writes_iptables && target == Mode::Nftables {
             findings.extend(node_ports.on_other_addresses());
         }
+    }
+    if let Some(warning) = carry::foresee_loss(&removal.services)? {
+        let leaving_ipvs = found.iter_mut().filter(|it| *it.0 != Mode::Ipvs.name());
+        leaving_ipvs.for_each(|(_, findings)| findings.warn(&warning));
     }
     Ok(found)
 }

@@ -1,6 +1,5 @@
 //! Node ports on addresses where the new mode will not answer.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -49,7 +48,7 @@ impl<'a> NodePorts<'a> {
             .filter(|it| is_routable(*it) && !primary.contains(it) && has_ports(*it))
             .collect();
 
-        let in_use = RefCell::new(BTreeSet::new());
+        let mut in_use = BTreeSet::new();
         let note = |portal: Portal| {
             let Portal {
                 address,
@@ -60,7 +59,7 @@ impl<'a> NodePorts<'a> {
             if (is_localhost || other_addresses.contains(&address))
                 && ports.contains(&(Family::of(address), protocol, port))
             {
-                in_use.borrow_mut().insert(portal);
+                in_use.insert(portal);
             }
             false
         };
@@ -81,7 +80,7 @@ impl<'a> NodePorts<'a> {
                 .filter(|it| !site.pods.contains(*it))
                 .collect(),
             other_addresses,
-            in_use: in_use.into_inner(),
+            in_use,
             localhost_connections: counter.map_or(0, |it| it.packets),
         })
     }

@@ -14,7 +14,6 @@ use socket2::{Domain, Socket, Type};
 use super::rounds::Errors;
 use crate::kernel::own_table::Packet;
 use crate::kernel::tracked::Tracked;
-use crate::model::{TCP, UDP};
 use crate::rollout::probe::{Protocol, Target};
 
 /// So many start together, and then the servers get a moment.
@@ -165,7 +164,7 @@ fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
 
 fn packet_of(socket: &Socket, protocol: Protocol, destination: SocketAddr) -> io::Result<Packet> {
     Ok(Packet {
-        protocol: if protocol == Protocol::Tcp { TCP } else { UDP },
+        protocol: protocol.number(),
         source: local_address(socket)?,
         destination,
     })

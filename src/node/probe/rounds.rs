@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::Limits;
 use super::connection::{self, Connection};
@@ -86,22 +86,11 @@ pub fn open(probes: &[&Probe], pod: Option<&LivePod>) -> Result<Vec<Connection>>
 
 /// Raises the limit on open files, which is commonly 1,024, as far as that helps.
 fn most_at_once() -> usize {
-    let mut limit = libc::rlimit {
-        rlim_cur: 1024,
-        rlim_max: 1024,
-    };
-    // SAFETY: the call writes one `rlimit`, and is given one.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-    let raised = libc::rlimit {
-        rlim_cur: limit.rlim_max.min(MOST_AT_ONCE + SPARE_DESCRIPTORS),
-        ..limit
-    };
-    if raised.rlim_cur > limit.rlim_cur
-        // SAFETY: the call reads one `rlimit`, and is given one.
-        && unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raised) } == 0
-    {
-        limit = raised;
+    let (mut limit, ceiling) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    let wanted = ceiling.min(MOST_AT_ONCE + SPARE_DESCRIPTORS);
+    if wanted > limit && setrlimit(Resource::RLIMIT_NOFILE, wanted, ceiling).is_ok() {
+        limit = wanted;
     }
-    let room = limit.rlim_cur.saturating_sub(SPARE_DESCRIPTORS);
+    let room = limit.saturating_sub(SPARE_DESCRIPTORS);
     room.clamp(1, MOST_AT_ONCE) as usize
 }

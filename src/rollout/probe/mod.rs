@@ -7,6 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::{Portal, TCP, UDP};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
@@ -99,6 +101,25 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
         .filter(|target: &SocketAddr| target.port() != 0);
     target
         .ok_or_else(|| "is not an address and port, such as 10.96.0.1:443 or [fd00::1]:443".into())
+}
+
+impl Protocol {
+    pub fn number(self) -> u8 {
+        match self {
+            Self::Tcp => TCP,
+            Self::Dns => UDP,
+        }
+    }
+}
+
+impl Target {
+    pub fn portal(&self) -> Portal {
+        Portal {
+            address: self.address.ip(),
+            protocol: self.protocol.number(),
+            port: self.address.port(),
+        }
+    }
 }
 
 impl fmt::Display for Origin {

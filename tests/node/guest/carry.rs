@@ -198,7 +198,14 @@ fn what_cannot_be_carried_is_counted_and_explained() {
         let _open = small_node(node);
         let preview = |args| node.run(IPVS, in_check_mode(&args));
         assert_eq!(preview(json!({}))["connections"], counts(0, 3));
+        let hazards = || node.run(INFO, json!({}))["hazards"].take();
+        assert!(!hazards().to_string().contains("would be cut"));
         for (change, expected, reason) in [
+            (
+                "ip link add ovn-k8s-mp0 type dummy",
+                counts(2, 1),
+                "ovn-k8s-mp0",
+            ),
             (
                 "ip link add antrea-gw0 type dummy",
                 counts(2, 1),
@@ -215,6 +222,11 @@ fn what_cannot_be_carried_is_counted_and_explained() {
             let result = preview(keeping(json!({})));
             assert_eq!(result["connections"], expected, "{change}");
             assert_says(&result["warnings"], &[reason]);
+        }
+        let hazards = hazards();
+        for change in ["remove", "iptables", "nftables"] {
+            let warnings = &hazards[change]["warnings"];
+            assert_says(warnings, &["would be cut", "expire_nodest_conn is 0"]);
         }
         assert_eq!(
             node.run(IPVS, keeping(json!({})))["connections"],

@@ -44,6 +44,13 @@ fn a_portmap_config_stops_a_change_that_ends_the_chain() {
         );
         node.sh("load 1.18-iptables-legacy");
         check(node, Warns(&["up to 1.26"]), "an old kubelet");
+        for (version, verdict) in [
+            ("v1.26.15", Warns(&["up to 1.26"])),
+            ("v1.27.0+k3s1", Refuses(&["10-pods.conflist"])),
+        ] {
+            let found = node.run(INFO, json!({"kubelet_version": version}));
+            verdict.check(&found["hazards"]["remove"], "host_ports", version);
+        }
     });
 }
 

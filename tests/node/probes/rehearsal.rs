@@ -6,6 +6,7 @@ use unproxy::node::probe::{Limits, rehearse};
 use unproxy::rollout::probe::{Probe, Rehearsal};
 
 use super::network::*;
+use crate::support::network::during;
 use crate::support::{Node, on_new_node};
 
 const RULESET: &str = "nft -s list ruleset 2>/dev/null";
@@ -88,9 +89,38 @@ fn what_has_stopped_answering_is_not_blamed_on_the_replacement() {
     on_new_node("nft", |node| {
         let _network = Network::new(node);
         node.sh(IN_IPTABLES);
+        let _pod = Neighbour::cabled(node, 1, true);
         node.sh(&serving("stand-in", -110));
         assert_eq!(would_break(&probes(&[WEB, "10.96.0.81:80"])), []);
         assert!(why_not(&probes(&["10.96.0.81:80"])).contains("stopped answering"));
+    });
+}
+
+#[test]
+fn the_host_alone_does_not_pass_for_a_pod_that_has_gone() {
+    on_new_node("nft", |node| {
+        let _network = Network::new(node);
+        node.sh(IN_IPTABLES);
+        let both = probes(&[WEB]);
+        assert_eq!(would_break(&both), both[..1]);
+        node.sh(&serving("stand-in", -110));
+        assert!(why_not(&both).contains("the pod to probe from has gone"));
+    });
+}
+
+#[test]
+fn addresses_that_come_and_go_meanwhile_do_not_spoil_it() {
+    const MANY_ADDRESSES: &str = "ip link add kube-ipvs0 type bridge
+        printf 'address add %s/32 dev kube-ipvs0\n' 10.97.{0..11}.{0..249} | ip -batch -";
+    const CHURN: &str = "for n in {1..20}; do
+        ip address add 10.98.0.1/32 dev lo; ip address delete 10.98.0.1/32 dev lo; done";
+    on_new_node("nft", |node| {
+        let _network = Network::new(node);
+        node.sh(IN_IPTABLES);
+        node.sh(MANY_ADDRESSES);
+        let from_host = &probes(&[WEB])[..1];
+        let rehearse = || (0..5).for_each(|_| assert_eq!(would_break(from_host), from_host));
+        during(|| drop(node.sh(CHURN)), rehearse);
     });
 }
 

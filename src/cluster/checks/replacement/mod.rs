@@ -132,8 +132,8 @@ pub fn check_for_new_nodes(cluster: &Snapshot, findings: &mut Findings) {
 pub fn stale_pods(cluster: &Snapshot, nodes: &[&Value]) -> Vec<StalePod> {
     let mut judge = Judge::new(cluster);
     let verdicts = nodes.iter().filter_map(|node| judge.verdict(node));
-    let mendable = verdicts.filter(|verdict| verdict.obstacles.is_empty());
-    mendable.filter_map(|it| Some(it.stale?.0)).collect()
+    let fixable = verdicts.filter(|verdict| verdict.obstacles.is_empty());
+    fixable.filter_map(|it| Some(it.stale?.0)).collect()
 }
 
 /// Whether an agent is told to leave the Service's address to whatever else holds it.

@@ -7,21 +7,12 @@ use anyhow::{Context, Result};
 use super::{bypass, ipvs};
 use crate::kernel::link::Links;
 use crate::kernel::nat::{self, Translation};
-use crate::model::{Destination, Family, TCP, UDP};
+use crate::model::{Destination, Family};
 use crate::node::retry::while_busy;
 use crate::ownership::catalog;
-use crate::rollout::probe::{AddressKind, Protocol, Target};
+use crate::rollout::probe::{AddressKind, Target};
 
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// The devices of replacements that work in IPVS, or on what the host routes to them. In IPVS mode it
-/// routes nothing: each Service address is its own.
-const BEHIND_IPVS: [(&str, &str); 4] = [
-    (catalog::ROUTER_LINK, "kube-router"),
-    ("antrea-gw0", "Antrea"),
-    ("bpfin.cali", "Calico"),
-    ("ovn-k8s-mp0", "OVN-Kubernetes"),
-];
 
 pub struct BlindSpots {
     translations: Vec<Translation>,
@@ -35,7 +26,9 @@ impl BlindSpots {
             .context("cannot read the nat rules")?;
         translations.retain(|it| it.priority >= bypass::PRIORITY);
         let (links, mut behind_ipvs) = (Links::open()?, None);
-        for (device, product) in BEHIND_IPVS {
+        // In IPVS mode the host routes nothing to a replacement: each Service address is its own.
+        let in_ipvs = (catalog::ROUTER_LINK, "kube-router");
+        for (device, product) in [in_ipvs].into_iter().chain(catalog::ROUTING_REPLACEMENTS) {
             behind_ipvs = behind_ipvs.or(links.find(device)?.map(|_| product));
         }
         Ok(Self {
@@ -79,12 +72,10 @@ fn may_be_a_replacements(table: &str, chain: &str) -> bool {
 }
 
 fn may_match(Translation { family, rule, .. }: &Translation, target: &Target) -> bool {
-    let protocol = match target.protocol {
-        Protocol::Tcp => TCP,
-        Protocol::Dns => UDP,
-    };
     *family == Family::of(target.address.ip())
         && !matches!(rule.destination, Destination::Host(it) if it != target.address.ip())
-        && rule.protocol.is_none_or(|it| it == protocol)
+        && rule
+            .protocol
+            .is_none_or(|it| it == target.protocol.number())
         && rule.port.is_none_or(|it| it == target.address.port())
 }

@@ -17,9 +17,8 @@ use bypass::Bypass;
 pub fn rehearse(answered: &[Probe], limits: Limits, earlier: Option<&Pod>) -> Result<Rehearsal> {
     let mut probes = answered.to_vec();
     probes.retain(|it| it.origin != Origin::Peer);
-    let pod = probes
-        .iter()
-        .any(|it| it.origin == Origin::Pod)
+    let needs_pod = probes.iter().any(|it| it.origin == Origin::Pod);
+    let pod = needs_pod
         .then(|| pods::find(&probes, earlier, 1).ok()?.pop())
         .flatten();
     let probes = possible(&probes, pod.as_ref());
@@ -36,9 +35,20 @@ pub fn rehearse(answered: &[Probe], limits: Limits, earlier: Option<&Pod>) -> Re
     // behind netfilter would serve. They do not see those of the extra attempt, which is untracked.
     let outcomes = rounds::repeat(&probes, limits.attempts + 1, |round, probes| {
         bypass.attempt(probes, pod.as_ref(), round == 1, limits.timeout)
-    })?;
+    });
     drop(bypass);
-    judge(outcomes, pod.as_ref(), limits)
+    let outcomes = match outcomes {
+        Err(reason) if reason.is::<ipvs::TooManyConnections>() => {
+            return Ok(Rehearsal::NotRehearsed(reason.to_string()));
+        }
+        other => other?,
+    };
+    Ok(match judge(outcomes, pod.as_ref(), limits)? {
+        Rehearsal::Passed if needs_pod && pod.is_none() => {
+            Rehearsal::NotRehearsed("the host passed, but the pod to probe from has gone".into())
+        }
+        verdict => verdict,
+    })
 }
 
 fn judge(outcomes: Vec<Outcome>, pod: Option<&LivePod>, limits: Limits) -> Result<Rehearsal> {
