@@ -1,4 +1,4 @@
-//! All the checks together, and the batches that follow if they pass.
+//! All the checks together.
 
 use anyhow::Result;
 use serde_json::Value;
@@ -13,9 +13,9 @@ use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::rollout::check::{Check, Findings, Refusal};
 use crate::rollout::probe::Rehearsal;
-use crate::rollout::progress::{Change, Progress};
+use crate::rollout::progress::Change;
 use crate::rollout::run::{Job, State, Visit};
-use crate::rollout::{batches, some_of, verdict};
+use crate::rollout::{some_of, verdict};
 
 impl Session<'_> {
     pub(super) fn plan(&mut self) -> Result<()> {
@@ -316,69 +316,6 @@ impl Session<'_> {
         } else {
             &self.half_done(cluster) - &due
         })
-    }
-
-    pub(super) fn batches(&self) -> Vec<Vec<String>> {
-        let restores = self.run.job == Job::Restore;
-        let members = self.in_state(State::Pending).map(|it| {
-            let given = it.settings.serial.as_slice();
-            // Whoever restores may be in an outage, and waits for no batch unless asked to.
-            let at_once = restores && given.is_empty();
-            batches::Member {
-                item: it.host.name.clone(),
-                progress: if at_once {
-                    Progress::Untouched
-                } else {
-                    it.host.ticket.progress
-                },
-                alone: it.host.control_plane && !at_once,
-                sizes: match given {
-                    [] if at_once => &[batches::ALL],
-                    [] => &batches::DEFAULT,
-                    _ => given,
-                },
-            }
-        });
-        batches::plan(members.collect())
-    }
-
-    pub(super) fn schedule(&mut self, batches: Vec<Vec<String>>) -> Result<()> {
-        self.run.largest_batch = batches.iter().map(Vec::len).max().unwrap_or_default();
-        self.reply.batches = batches;
-        self.choose_peers();
-        // The Lease must now outlast such a batch.
-        if self.run.holds_lock {
-            self.server.lock(&self.claim(), false)?;
-        }
-        Ok(())
-    }
-
-    /// Best is a host of another batch, since the node's own batch may fail with it.
-    fn choose_peers(&mut self) {
-        const MOST_PEERS: usize = 3;
-        let is_up = |it: &&Member| !it.is(State::Unreachable) && !it.is(State::NotReady);
-        let up: Vec<_> = self
-            .members
-            .iter()
-            .filter(is_up)
-            .map(|it| it.host.name.clone())
-            .collect();
-        for batch in &self.reply.batches {
-            let batch: Names = batch.iter().cloned().collect();
-            let all = || up.iter().chain(&self.run.peers);
-            let outside = Vec::from_iter(all().filter(|it| !batch.contains(*it)).take(MOST_PEERS));
-            for Member { host, settings } in self
-                .members
-                .iter_mut()
-                .filter(|it| batch.contains(&it.host.name))
-            {
-                let inside = batch.iter().find(|it| **it != host.name);
-                host.ticket.peers = match &settings.probe_from {
-                    Some(given) => vec![given.clone()],
-                    None => outside.iter().copied().chain(inside).cloned().collect(),
-                };
-            }
-        }
     }
 
     fn predict(&mut self, cluster: &Snapshot, whole: &Plan) -> Result<()> {

@@ -1,19 +1,17 @@
-//! A batch's verdict, its rollback, and the end of a run that stops there.
+//! A batch's verdict.
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::batch::{AFTER_BATCH, MOVED};
 use super::server::Needs;
-use super::{Member, RUN_AGAIN, Session, Stage};
-use crate::cluster::objects::rollout::{CORDONED, REMOVAL};
-use crate::cluster::objects::{NODE, Object};
+use super::{Session, Stage};
+use crate::cluster::objects::Object;
+use crate::cluster::objects::rollout::CORDONED;
 use crate::cluster::plans::{self, Plan, Step};
 use crate::cluster::snapshot::Snapshot;
-use crate::ownership::Mode;
 use crate::rollout::check::Check;
 use crate::rollout::progress::{Change, Event, Progress};
-use crate::rollout::run::{Job, Order, Run, State, Visit};
+use crate::rollout::run::{Job, State, Visit};
 use crate::rollout::{some_of, verdict};
 
 impl Session<'_> {
@@ -120,7 +118,7 @@ impl Session<'_> {
     }
 
     /// Leaves each verdict in the host's record.
-    fn judge(&mut self, state: State, with_own_tasks: bool) {
+    pub(super) fn judge(&mut self, state: State, with_own_tasks: bool) {
         for member in self.members.iter_mut().filter(|it| it.is(state)) {
             let (ticket, node) = (&member.host.ticket, &member.settings.node);
             let after = member.seen(Visit::After, Visit::PeerAfter);
@@ -173,7 +171,7 @@ impl Session<'_> {
     }
 
     /// False if a Node could not be marked.
-    fn record_as_verified(
+    pub(super) fn record_as_verified(
         &mut self,
         cluster: &Snapshot,
         state: State,
@@ -245,141 +243,5 @@ impl Session<'_> {
                 .map(|problem| format!("{}: {problem}", it.host.name))
         });
         self.run.stopped = [heading].into_iter().chain(moved).chain(problems).collect();
-    }
-
-    /// Each node by itself: what fails on one does not keep the others from going back.
-    fn roll_back(&mut self, cluster: &Snapshot) -> Result<()> {
-        let (rollout, mut rollback, mut staying) = (self.rollout(), None, Vec::new());
-        for member in self.members.iter_mut().filter(|it| it.is(State::Changing)) {
-            let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
-            let ticket = &member.host.ticket;
-            let back = ticket
-                .change
-                .and_then(|it| it.rollback(ticket.progress))
-                .filter(|_| cluster.daemon_set().is_some());
-            let is_untouched =
-                now == Some(ticket.progress) && !ticket.progress.is_half_done() && back.is_some();
-            rollback = rollback.or(back);
-            match back {
-                _ if is_untouched => member.settle(State::Refused),
-                Some(_) => member.settle(State::RollingBack),
-                None => {
-                    let is_sound = member.host.ticket.record.problems.is_empty()
-                        && !member.host.ticket.visits.is_empty();
-                    staying.extend((!is_sound).then(|| member.host.name.clone()));
-                    member.settle(if is_sound { State::Done } else { State::Failed });
-                }
-            }
-        }
-        if !staying.is_empty() {
-            self.run
-                .stopped
-                .push(format!("{} cannot be rolled back.", some_of(staying)));
-        }
-        let verified = self
-            .in_state(State::Done)
-            .filter(|it| self.run.batch.contains(&it.host.name));
-        let verified: Vec<_> = verified.filter_map(|it| it.node(cluster)).collect();
-        let nodes: Vec<&Value> = self
-            .in_state(State::RollingBack)
-            .filter_map(|it| it.node(cluster))
-            .collect();
-        let mut plan = match rollback {
-            None => Plan::default(),
-            Some(Change::Restore) => plans::restore::roll_back(cluster, &nodes),
-            Some(change) => self.move_pods(cluster, &nodes, change == Change::Switch)?,
-        };
-        plan.advance(cluster, rollout, &verified, Event::Verify);
-        let mode = match (rollback, self.switch(cluster)?) {
-            (Some(Change::Switch), Some(switch)) => Some(switch.interim_mode),
-            (_, Some(switch)) => Some(switch.own_mode),
-            _ => self.run.configured_mode,
-        };
-        let mut failures = self.try_steps(&plan.steps, plans::names(&nodes))?;
-        for member in self
-            .members
-            .iter_mut()
-            .filter(|it| it.is(State::RollingBack))
-        {
-            let order = member.order_after_rollback(&self.run, mode);
-            let ticket = &mut member.host.ticket;
-            ticket.order = order;
-            ticket.problem = failures.remove(&ticket.node).or(plan
-                .findings
-                .refusals
-                .first()
-                .map(ToString::to_string));
-            if ticket.problem.is_none() {
-                ticket.visits = vec![Visit::After, Visit::PeerAfter];
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn stop(&mut self) -> Result<()> {
-        let mut cluster = self.server.snapshot(Needs::default())?;
-        self.run.stopped.extend(self.lost_call());
-        if self.in_state(State::RollingBack).next().is_some() {
-            self.judge(State::RollingBack, false);
-            let mut lines = Vec::new();
-            for Member { host, .. } in self.in_state(State::RollingBack) {
-                lines.extend(
-                    host.ticket
-                        .problem
-                        .iter()
-                        .map(|it| format!("THE ROLLBACK FAILED on {}: {it}", host.name)),
-                );
-            }
-            self.run.stopped.splice(..0, lines);
-            self.record_as_verified(&cluster, State::RollingBack, State::RolledBack)?;
-            for (was_probed, outcome) in [
-                (true, "The probed Services answer there again"),
-                (false, "NOT VERIFIED, since no probe ran"),
-            ] {
-                let back = self.in_state(State::RolledBack).map(|it| &it.host);
-                let back = back.filter(|it| it.ticket.record.verified.is_empty() != was_probed);
-                let back = some_of(back.map(|it| &it.name));
-                let line = (!back.is_empty()).then(|| format!("Rolled back: {back}. {outcome}."));
-                self.run.stopped.extend(line);
-            }
-            cluster = self.server.snapshot(Needs::default())?;
-        }
-        let mut plan = Plan::default();
-        plan.steps = self.uncordon(&cluster);
-        let is_untouched = |node| cluster.progress(self.rollout(), node) == Progress::Untouched;
-        if cluster.all(NODE).all(is_untouched) {
-            match self.switch(&cluster)? {
-                Some(switch) if switch.has_leftovers() => switch.tidy(&mut plan),
-                None if cluster
-                    .daemon_set()
-                    .is_some_and(|it| REMOVAL.has_affinity(it)) =>
-                {
-                    plan.remove_affinity(REMOVAL)
-                }
-                _ => {}
-            }
-        }
-        let failures = self.try_steps(&plan.steps, [String::new()].into())?;
-        self.run.stopped.extend(failures.into_values());
-        self.run.stopped.push(RUN_AGAIN.into());
-        self.end(&cluster)
-    }
-}
-
-impl Member {
-    fn order_after_rollback(&self, run: &Run, mode: Option<Mode>) -> Order {
-        let (ticket, before) = (
-            &self.host.ticket,
-            self.seen(Visit::Before, Visit::PeerBefore),
-        );
-        let probes = verdict::probes(run, ticket, &self.settings);
-        Order {
-            mode: mode.filter(|_| ticket.runs_kube_proxy),
-            purge: run.job == Job::Switch
-                && ticket.change != Some(Change::HandOver)
-                && ticket.runs_kube_proxy,
-            // Not all that a half-done node should serve: a dead Service would fail every rollback.
-            probes: verdict::expected(probes, before, true),
-        }
     }
 }

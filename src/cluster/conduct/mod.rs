@@ -8,6 +8,9 @@ mod checks;
 mod conclude;
 mod finish;
 pub mod module;
+mod prepare;
+mod rollback;
+mod schedule;
 mod server;
 #[cfg(test)]
 mod simulation;
