@@ -53,6 +53,8 @@ def test_ipvs_mode_is_rehearsed_removed_and_restored(tmp_path):
         # So that what answers afterwards is kube-proxy.
         dataplane.stop(node)
         restored = play("unproxy.kube.restore", 0)
-        assert {("host", "10.96.0.1:443"), ("pod", "10.96.0.10:53")} <= tried(restored["verified"])
+        # Nothing answered beforehand, so nothing shows which Services the pod may reach.
+        assert tried(restored["verified"]) == {("host", "10.96.0.1:443"), ("host", "10.96.0.10:53")}
+        assert traffic.answers(cluster.pod(node), WEB_SERVICE)
         assert (objects(cluster), marks(cluster)) == (addon, {})
         assert sorted(cluster.state(node)) == sorted(before)

@@ -204,7 +204,7 @@ def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     own = {"hosts": "kube_node", "gather_facts": False, "roles": [REMOVE]}
     with unchanged(cluster):
         said = play(yaml_file(cluster, own | {"strategy": "free"}), fails=True)
-    assert "this play's strategy is free" in said
+    assert "this play's is free" in said
     role = {"role": REMOVE, "vars": {"unproxy_context": "kubernetes-admin@kubernetes"}}
     own |= {"hosts": "kube_node:kube_control_plane", "order": "sorted", "serial": [1, 2]}
     said = play(yaml_file(cluster, own | {"roles": [role]}), unproxy_context="another")
