@@ -1,4 +1,4 @@
-"""IPVS to nftables with a live kube-proxy, on a node whose kernel has IPVS."""
+"""Switches to and from IPVS with a live kube-proxy, on a node whose kernel has IPVS."""
 
 import re
 
@@ -38,3 +38,15 @@ def test_ipvs_to_nftables_loses_no_connection():
         state = switches.comparable_state(cluster)
     # Without the excluded service too: kube-proxy flushed it, which is why the playbook refuses.
     assert state == switches.fresh_state("nftables")
+
+
+def test_without_a_pod_range_the_host_is_served_and_no_table_stays():
+    with Lab() as lab:
+        cluster = switches.create(lab, "iptables", guest=True)
+        switches.forget_pod_range(cluster, "iptables")
+        for outcome in switches.under_traffic(
+            cluster, lambda: switches.by_playbook(cluster, "ipvs")
+        ):
+            assert outcome.attempts > 10
+            assert (outcome.failures, outcome.open_connection_survived) == ([0], True)
+        assert [line for line in cluster.state(cluster.nodes[0]) if "unproxy" in line] == []
