@@ -76,7 +76,13 @@ pub struct Flow {
     /// In both directions, as `create` makes it.
     pub is_liberal: bool,
     pub is_in_a_zone: bool,
+    pub key: Key,
     status: u32,
+}
+
+/// What it takes to delete a flow.
+pub struct Key {
+    family: Family,
     /// As dumped, since a one-way zone sits inside it.
     tuple: Box<[u8]>,
     zone: Option<[u8; 2]>,
@@ -132,22 +138,37 @@ pub fn is_empty() -> Result<bool> {
 
 /// The flows whose original destination is `wanted`, in any zone. `None` where the kernel has no
 /// netlink interface to them.
-pub fn find(mut wanted: impl FnMut(Portal) -> bool) -> Result<Option<Vec<Flow>>> {
+pub fn find(wanted: impl FnMut(Portal) -> bool) -> Result<Option<Vec<Flow>>> {
+    collect(wanted, Some)
+}
+
+/// As `find`, for flows that are only to be deleted, and may be a million.
+pub fn keys(
+    wanted: impl FnMut(Portal) -> bool,
+    goes: impl Fn(&Flow) -> bool,
+) -> Result<Option<Vec<Key>>> {
+    collect(wanted, |flow| goes(&flow).then_some(flow.key))
+}
+
+fn collect<T>(
+    mut wanted: impl FnMut(Portal) -> bool,
+    keep: impl Fn(Flow) -> Option<T>,
+) -> Result<Option<Vec<T>>> {
     Socket::ask_loading(|mut socket| {
-        let mut flows = Vec::new();
+        let mut kept = Vec::new();
         socket.query(
             &Requests::one(GET, DUMP, &netfilter_header(None), |_| {}),
             |payload| {
-                flows.extend(decode(payload, &mut wanted)?);
+                kept.extend(decode(payload, &mut wanted)?.and_then(&keep));
                 Ok(())
             },
         )?;
-        Ok(flows)
+        Ok(kept)
     })
 }
 
-pub fn delete(flows: &[Flow], deleted: &mut dyn FnMut(&Flow)) -> Result<()> {
-    Socket::netfilter()?.delete_each(flows, encode_delete, libc::ENOENT, deleted)
+pub fn delete(keys: &[Key], deleted: &mut dyn FnMut(&Key)) -> Result<()> {
+    Socket::netfilter()?.delete_each(keys, encode_delete, libc::ENOENT, deleted)
 }
 
 /// Requests for entries that netfilter translates as their two directions show. They are encoded
@@ -209,9 +230,12 @@ pub fn decode(payload: &[u8], wanted: impl FnOnce(Portal) -> bool) -> Result<Opt
             .all(|way| tcp.u8(*way).unwrap_or(0) & LIBERAL != 0),
         is_in_a_zone: zones.iter().any(Option::is_some),
         status: flow.u32(STATUS).unwrap_or(0),
-        tuple: flow.require(ORIGINAL_TUPLE)?.into(),
-        zone: flow.array(ZONE),
-        id: flow.array(ID).context("a flow without an id")?,
+        key: Key {
+            family: original.family(),
+            tuple: flow.require(ORIGINAL_TUPLE)?.into(),
+            zone: flow.array(ZONE),
+            id: flow.array(ID).context("a flow without an id")?,
+        },
     }))
 }
 
@@ -237,8 +261,8 @@ fn decode_tuple(tuple: &Attributes) -> Result<Option<(u8, Ends)>> {
     }))
 }
 
-fn encode_delete(requests: &mut Requests, flow: &Flow) {
-    let header = netfilter_header(Some(flow.entry.original.family()));
+fn encode_delete(requests: &mut Requests, flow: &Key) {
+    let header = netfilter_header(Some(flow.family));
     requests.push(DELETE, 0, &header, |request| {
         request.bytes(ORIGINAL_TUPLE | NLA_F_NESTED, &flow.tuple);
         request.bytes(ID, &flow.id);
@@ -320,7 +344,7 @@ mod tests {
         let flow = decode(&dumped.bytes()[16..], |_| true).unwrap().unwrap();
         let tuple = dumped.first().1.get(ORIGINAL_TUPLE).unwrap().to_vec();
         dumped = Requests::default();
-        encode_delete(&mut dumped, &flow);
+        encode_delete(&mut dumped, &flow.key);
         let (header, request) = dumped.first();
         assert_eq!(header, [2, 0, 0, 0]);
         assert_eq!(request.get(1), Some(&tuple[..]));

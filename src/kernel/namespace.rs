@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::SockProtocol;
 
 use super::address;
-use super::netlink::{ACK, Attributes, DUMP, Requests, Socket, find};
+use super::netlink::{ACK, Attributes, DUMP, Requests, Socket};
 
 const OWN: &str = "/proc/thread-self/ns/net";
 
@@ -105,7 +105,7 @@ fn peer_numbers(socket: &mut Socket) -> Result<Vec<[u8; 4]>> {
     let request = Requests::one(libc::RTM_GETLINK, DUMP, &[0; HEADER], |_| {});
     socket.query(&request, |payload| {
         let link = payload.get(HEADER..).unwrap_or_default();
-        numbers.extend(find(link, libc::IFLA_LINK_NETNSID)?.and_then(<[u8]>::first_chunk));
+        numbers.extend(Attributes::parse(link)?.array(libc::IFLA_LINK_NETNSID));
         Ok(())
     })?;
     Ok(numbers)

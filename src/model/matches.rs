@@ -85,7 +85,10 @@ impl Values {
     }
 
     pub fn between(first: impl Into<u128>, last: impl Into<u128>) -> Self {
-        Self::from_iter([(first.into(), last.into())])
+        match (first.into(), last.into()) {
+            (first, last) if first <= last => Self(vec![(first, last)]),
+            _ => Self::default(),
+        }
     }
 
     pub fn number_of(address: IpAddr) -> u128 {
@@ -176,7 +179,16 @@ impl FromIterator<(u128, u128)> for Values {
 /// The union.
 impl FromIterator<Values> for Values {
     fn from_iter<I: IntoIterator<Item = Values>>(sets: I) -> Self {
-        sets.into_iter().flat_map(|set| set.0).collect()
+        let mut sets = sets.into_iter();
+        match (sets.next().unwrap_or_default(), sets.next()) {
+            // Nearly every rule compares with one value, and a node has very many rules.
+            (only, None) => only,
+            (first, Some(second)) => [first, second]
+                .into_iter()
+                .chain(sets)
+                .flat_map(|set| set.0)
+                .collect(),
+        }
     }
 }
 

@@ -129,6 +129,7 @@ pub struct Branch {
 impl Rule {
     /// Fills in the destination, protocol and port from the tests.
     pub fn summarized(mut self, family: Family) -> Self {
+        self.tests.shrink_to_fit();
         for test in &self.tests {
             let Test::Within(field, values) = test else {
                 continue;

@@ -65,10 +65,11 @@ pub fn rules(
         let (deletes, kinds) = nft_deletes(&node, plan, empty_all_first);
         let mut done = 0;
         let outcome = ruleset.delete(&deletes, &mut |position| done = position + 1);
-        kinds[..done]
-            .iter()
-            .flatten()
-            .for_each(|kind| report.count_removed(kind, 1));
+        for alike in kinds[..done].chunk_by(Option::eq) {
+            if let Some(kind) = alike[0] {
+                report.count_removed(kind, alike.len());
+            }
+        }
         (outcome, done)
     };
     let outcome = match send(false) {

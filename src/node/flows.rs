@@ -124,12 +124,11 @@ impl Journal {
                 ));
             }
             let is_stale = |destination| plan.still_served.is_stale(destination, &removed, policy);
-            let mut flows = conntrack::find(is_stale)
+            let flows = conntrack::keys(is_stale, |flow| !is_spared(flow))
                 .context("cannot list the conntrack flows")?
                 .context(
                     "this kernel has no netlink interface to conntrack; set `conntrack: none`",
                 )?;
-            flows.retain(|flow| !is_spared(flow));
             if self.check_mode {
                 report.count_removed(kind::FLOWS, flows.len());
             } else {
@@ -195,10 +194,10 @@ pub fn release_stuck(policy: &Policy) -> Result<usize> {
         plan.still_served.local.reaches(destination, &served)
             && !policy.exclude.contains(destination.address)
     };
-    let mut stuck = conntrack::find(is_served)
+    let is_stuck = |flow: &Flow| !flow.is_translated() && !flow.is_answered();
+    let stuck = conntrack::keys(is_served, is_stuck)
         .context("cannot list the conntrack flows")?
         .context("this kernel has no netlink interface to conntrack")?;
-    stuck.retain(|flow| !flow.is_translated() && !flow.is_answered());
     let mut released = 0;
     conntrack::delete(&stuck, &mut |_| released += 1).context("cannot delete a conntrack flow")?;
     Ok(released)

@@ -277,9 +277,17 @@ pub fn per_service_rank(name: &str) -> Option<usize> {
     let rank = PER_SERVICE_CHAINS
         .iter()
         .rposition(|known| known.name.as_bytes() == prefix)?;
-    hash.iter()
-        .all(|letter| matches!(letter, b'A'..=b'Z' | b'2'..=b'7'))
-        .then_some(rank)
+    is_base32(u128::from_ne_bytes(*hash)).then_some(rank)
+}
+
+/// Tests all 16 letters at once, since it runs several times for each chain of a node.
+fn is_base32(letters: u128) -> bool {
+    const EACH: u128 = u128::MAX / 255;
+    const TOP_BITS: u128 = EACH * 0x80;
+    // Adding this much sets the top bit of each ASCII letter from `first` on.
+    let from = |first: u8| letters + EACH * u128::from(0x80 - first);
+    letters & TOP_BITS == 0
+        && (from(b'A') & !from(b'Z' + 1) | from(b'2') & !from(b'7' + 1)) & TOP_BITS == TOP_BITS
 }
 
 fn exact(names: &'static [ChainName], table: &str, name: &str) -> Option<&'static ChainName> {
@@ -338,6 +346,16 @@ mod tests {
             ("nat", "KUBE-SERVICES-OLD", false),
         ] {
             assert_eq!(proxy_chain(table, name).is_some(), known, "{table} {name}");
+        }
+    }
+
+    #[test]
+    fn a_hash_has_only_base32_letters() {
+        for (place, letter) in (0..16).flat_map(|place| (0..=255).map(move |it| (place, it))) {
+            let mut hash = *b"AZ27AZ27AZ27AZ27";
+            hash[place] = letter;
+            let is_one = matches!(letter, b'A'..=b'Z' | b'2'..=b'7');
+            assert_eq!(is_base32(u128::from_ne_bytes(hash)), is_one, "{hash:?}");
         }
     }
 

@@ -1,8 +1,8 @@
 //! Building netlink requests, and taking replies apart without copying them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use netlink_packet_core::{
-    NLA_F_NESTED, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NlasIterator,
+    NLA_F_NESTED, NLA_TYPE_MASK, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer,
 };
 use nix::libc;
 
@@ -24,12 +24,11 @@ impl Requests {
 
     pub fn push(&mut self, kind: u16, flags: u16, header: &[u8], fill: impl FnOnce(&mut Writer)) {
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(&[0; 4]);
-        self.bytes.extend_from_slice(&kind.to_ne_bytes());
+        let ([a, b], [c, d]) = (kind.to_ne_bytes(), (flags | NLM_F_REQUEST).to_ne_bytes());
+        let [e, f, g, h] = self.count.to_ne_bytes();
+        // The length, the type, the flags, the sequence number and the port.
         self.bytes
-            .extend_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
-        self.bytes.extend_from_slice(&self.count.to_ne_bytes());
-        self.bytes.extend_from_slice(&[0; 4]);
+            .extend_from_slice(&[0, 0, 0, 0, a, b, c, d, e, f, g, h, 0, 0, 0, 0]);
         self.bytes.extend_from_slice(header);
         fill(&mut Writer(&mut self.bytes));
         let length = (self.bytes.len() - start) as u32;
@@ -67,12 +66,12 @@ impl Writer<'_> {
 
     fn attribute(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) {
         let start = self.0.len();
-        self.0.extend_from_slice(&[0; 2]);
-        self.0.extend_from_slice(&kind.to_ne_bytes());
+        let [a, b] = kind.to_ne_bytes();
+        self.0.extend_from_slice(&[0, 0, a, b]);
         fill(self);
         let length = u16::try_from(self.0.len() - start).expect("an attribute fits in 64 KiB");
         self.0[start..start + 2].copy_from_slice(&length.to_ne_bytes());
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self.0.resize(padded(self.0.len()), 0);
     }
 }
 
@@ -95,9 +94,7 @@ pub fn next_reply<'a>(datagram: &mut &'a [u8]) -> Result<Reply<'a>> {
     let header = NetlinkBuffer::new(*datagram)?;
     let length = header.length() as usize;
     let payload = &datagram[HEADER..length];
-    *datagram = datagram
-        .get(length.next_multiple_of(4)..)
-        .unwrap_or_default();
+    *datagram = datagram.get(padded(length)..).unwrap_or_default();
     let code = bytes_at(payload, 0).map(|code| i32::from_ne_bytes(code).saturating_abs());
     let body = match i32::from(header.message_type()) {
         libc::NLMSG_ERROR => Body::Status(code.context("a netlink error without a code")?),
@@ -112,32 +109,51 @@ pub fn next_reply<'a>(datagram: &mut &'a [u8]) -> Result<Reply<'a>> {
     })
 }
 
+fn padded(length: usize) -> usize {
+    (length + 3) & !3
+}
+
+/// Takes the first attribute's type and value off `bytes`, unless it is cut short. This runs for
+/// each endpoint of a node, and the library's iterator is slow in a build for size.
+#[inline(always)]
+fn next_attribute<'a>(bytes: &mut &'a [u8]) -> Option<(u16, &'a [u8])> {
+    let &[a, b, c, d, ..] = *bytes else {
+        return None;
+    };
+    let length = usize::from(u16::from_ne_bytes([a, b]));
+    let value = bytes.get(4..length)?;
+    *bytes = bytes.get(padded(length)..).unwrap_or(&[]);
+    Some((u16::from_ne_bytes([c, d]) & NLA_TYPE_MASK, value))
+}
+
 /// The values of a list of attributes, in order.
 pub fn items(bytes: Option<&[u8]>) -> Result<impl Iterator<Item = &[u8]>> {
-    Ok(NlasIterator::new(bytes.unwrap_or_default())?.map(|attribute| attribute.value()))
+    let Attributes(mut rest) = Attributes::parse(bytes.unwrap_or_default())?;
+    Ok(std::iter::from_fn(move || {
+        Some(next_attribute(&mut rest)?.1)
+    }))
 }
 
-/// One attribute, also of a type that is too high for `Attributes`.
-pub fn find(bytes: &[u8], kind: u16) -> Result<Option<&[u8]>> {
-    let found = NlasIterator::new(bytes)?.find(|attribute| attribute.kind_bare() == kind);
-    Ok(found.map(|attribute| attribute.value()))
+/// The last attribute of a type, as far as `bytes` are well formed.
+pub fn find(mut bytes: &[u8], kind: u16) -> Option<&[u8]> {
+    let mut found = None;
+    while let Some((its_kind, value)) = next_attribute(&mut bytes) {
+        if its_kind == kind {
+            found = Some(value);
+        }
+    }
+    found
 }
 
-/// A message's attributes by type. Numbers are big-endian, as netfilter's are.
-pub struct Attributes<'a>([Option<&'a [u8]>; Attributes::KINDS]);
+/// A message's attributes, all well formed. Numbers are big-endian, as netfilter's are.
+pub struct Attributes<'a>(&'a [u8]);
 
 impl<'a> Attributes<'a> {
-    /// No higher type is read.
-    const KINDS: usize = 26;
-
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let mut found = Self([None; Attributes::KINDS]);
-        for attribute in NlasIterator::new(bytes)? {
-            if let Some(slot) = found.0.get_mut(usize::from(attribute.kind_bare())) {
-                *slot = Some(attribute.value());
-            }
-        }
-        Ok(found)
+        let mut rest = bytes;
+        while next_attribute(&mut rest).is_some() {}
+        ensure!(rest.is_empty(), "a netlink attribute is cut short");
+        Ok(Self(bytes))
     }
 
     /// Those after the four-byte header of netfilter and generic netlink.
@@ -146,7 +162,7 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn get(&self, kind: u16) -> Option<&'a [u8]> {
-        self.0[usize::from(kind)]
+        find(self.0, kind)
     }
 
     pub fn require(&self, kind: u16) -> Result<&'a [u8]> {
@@ -188,5 +204,26 @@ impl Requests {
             panic!()
         };
         (&payload[..4], Attributes::of_message(payload).unwrap())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_attribute_that_is_cut_short_is_an_error_and_not_a_missing_one() {
+        let request = Requests::one(0, 0, &[0; 4], |it| {
+            it.string(1, "odd length");
+            it.nested(300, |inner| inner.u32(2, 7));
+        });
+        let (_, whole) = request.first();
+        assert_eq!(whole.string(1).unwrap(), "odd length");
+        assert_eq!(whole.nested(300).unwrap().u32(2), Some(7));
+        assert_eq!(whole.get(2), None);
+        for missing in 1..12 {
+            assert!(Attributes::parse(&whole.0[..whole.0.len() - missing]).is_err());
+        }
+        assert!(Attributes::parse(&[0; 4]).is_err());
     }
 }

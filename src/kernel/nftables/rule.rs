@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::register::{Register, Span};
 use super::{DATA_VALUE, RULE_HANDLE};
-use crate::kernel::netlink::{Attributes, items};
+use crate::kernel::netlink::{Attributes, find, items};
 use crate::kernel::{SetNames, c_bytes, c_string, extension};
 use crate::model::{Branch, Family, Rule, Target, Test};
 
@@ -123,29 +123,15 @@ pub fn decode(message: &Attributes, family: Family, sets: &SetNames, maps: &Maps
 /// listing. That also finds a chain whose name is not UTF-8.
 pub fn jump(payload: &[u8]) -> Option<&str> {
     const LIST_ELEMENT: u16 = 1;
-    let expressions = last_attribute(payload.get(4..)?, RULE_EXPRESSIONS)?;
-    let mut found = last_attribute(expressions, LIST_ELEMENT)?;
-    if last_attribute(found, EXPRESSION_NAME)? != b"immediate\0" {
+    let expressions = find(payload.get(4..)?, RULE_EXPRESSIONS)?;
+    let mut found = find(expressions, LIST_ELEMENT)?;
+    if find(found, EXPRESSION_NAME)? != b"immediate\0" {
         return None;
     }
     for kind in [EXPRESSION_DATA, IMMEDIATE_DATA, DATA_VERDICT, VERDICT_CHAIN] {
-        found = last_attribute(found, kind)?;
+        found = find(found, kind)?;
     }
     str::from_utf8(found.strip_suffix(b"\0")?).ok()
-}
-
-fn last_attribute(mut bytes: &[u8], kind: u16) -> Option<&[u8]> {
-    const WITHOUT_FLAGS: u16 = 0x3fff;
-    let mut found = None;
-    while let &[a, b, c, d, ..] = bytes {
-        let length = usize::from(u16::from_ne_bytes([a, b]));
-        let value = bytes.get(4..length)?;
-        if u16::from_ne_bytes([c, d]) & WITHOUT_FLAGS == kind {
-            found = Some(value);
-        }
-        bytes = bytes.get(length.next_multiple_of(4)..)?;
-    }
-    found
 }
 
 pub fn verdict(data: &Attributes) -> Result<Verdict> {

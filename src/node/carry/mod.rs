@@ -157,6 +157,7 @@ impl<'a> Carry<'a> {
             return Ok(None);
         }
         // Their next packets then go to the new mode. IPVS would drop one on losing the service.
+        let udp: Vec<_> = udp.into_iter().map(|flow| flow.key).collect();
         conntrack::delete(&udp, &mut |_| {}).context("cannot delete a conntrack flow")?;
         if !open.is_empty() {
             record::write(&open, report);
