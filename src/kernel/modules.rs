@@ -12,12 +12,8 @@ pub fn release() -> String {
         .unwrap_or_default()
 }
 
-pub fn is_at_least(wanted: [u32; 2]) -> bool {
-    let release = release();
-    let numbers = release
-        .split(['.', '-'])
-        .map_while(|it| it.parse::<u32>().ok());
-    numbers.ge(wanted)
+pub fn is_at_least(wanted: (u32, u32)) -> bool {
+    crate::model::release(&release()) >= Some(wanted)
 }
 
 /// True only where it is certain that the module is neither loaded nor built in.

@@ -1,29 +1,18 @@
-//! The processes of this network namespace, and the TCP ports that they listen on.
+//! The processes of this network namespace.
 
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{
-    AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket, sockopt,
-};
 
-use super::unless_missing;
+use super::sockets::Listener;
 
 /// A process may end at any moment. From then on its details read as empty.
 pub struct Process {
     pub pid: u32,
     pub name: String,
-}
-
-pub struct Listener {
-    pub address: SocketAddr,
-    inode: u64,
 }
 
 /// The processes of this network namespace whose name is `wanted`.
@@ -172,63 +161,4 @@ impl Process {
     fn path(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.pid).into()
     }
-}
-
-/// Far quicker than `listeners`, and never in the way of a server that is starting.
-pub fn is_port_taken(port: u16) -> Result<bool> {
-    let probe = socket(
-        AddressFamily::Inet,
-        SockType::Stream,
-        SockFlag::SOCK_CLOEXEC,
-        None,
-    )?;
-    setsockopt(&probe, sockopt::ReuseAddr, &true)?;
-    Ok(bind(probe.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port)) == Err(Errno::EADDRINUSE))
-}
-
-/// Each with an address that reaches it from this node.
-pub fn listeners() -> Result<Vec<Listener>> {
-    let mut found = Vec::new();
-    for path in ["/proc/net/tcp", "/proc/net/tcp6"] {
-        let table = unless_missing(fs::read_to_string(path))?.unwrap_or_default();
-        found.extend(table.lines().filter_map(listener));
-    }
-    Ok(found)
-}
-
-fn listener(row: &str) -> Option<Listener> {
-    const LISTENING: &str = "0A";
-    let columns: Vec<_> = row.split_whitespace().collect();
-    let (address, port) = columns
-        .get(1)
-        .filter(|_| columns.get(3) == Some(&LISTENING))?
-        .split_once(':')?;
-    // The address is printed as 32-bit words in host order.
-    let word = |start| {
-        Some(
-            u32::from_str_radix(address.get(start..start + 8)?, 16)
-                .ok()?
-                .to_ne_bytes(),
-        )
-    };
-    let bytes = (0..address.len())
-        .step_by(8)
-        .map(word)
-        .collect::<Option<Vec<_>>>()?
-        .concat();
-    let address = match <[u8; 4]>::try_from(bytes.as_slice()) {
-        Ok(four) => IpAddr::from(four),
-        Err(_) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
-    };
-    // Go's wildcard listeners take both families.
-    let address = if address.is_unspecified() {
-        Ipv4Addr::LOCALHOST.into()
-    } else {
-        address
-    };
-    let address = SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?);
-    Some(Listener {
-        address,
-        inode: columns.get(9)?.parse().ok()?,
-    })
 }

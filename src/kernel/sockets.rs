@@ -1,52 +1,110 @@
-//! The connected sockets of this network namespace.
+//! The sockets of this network namespace.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket, sockopt,
+};
 
 use super::{ip_at, unless_missing};
 use crate::model::Family;
 
-/// TIME_WAIT, CLOSE and LISTEN. A UDP socket that is not connected is in CLOSE.
-const NOT_CONNECTED: [&str; 3] = ["06", "07", "0A"];
+const TIME_WAIT: u8 = 6;
+/// Also the state of a UDP socket that is not connected.
+const CLOSE: u8 = 7;
+const LISTEN: u8 = 10;
+
+pub struct Listener {
+    /// One that reaches it from this node.
+    pub address: SocketAddr,
+    pub(super) inode: u64,
+}
+
+struct Row {
+    local: SocketAddr,
+    state: u8,
+    inode: u64,
+}
 
 /// The local address of each TCP and UDP socket that is connected and can still send or receive.
 pub fn local_addresses() -> Result<Vec<IpAddr>> {
-    let mut addresses = Vec::new();
-    for name in ["tcp", "tcp6", "udp", "udp6"] {
+    read(&["tcp", "tcp6", "udp", "udp6"], connected_address)
+}
+
+pub fn listeners() -> Result<Vec<Listener>> {
+    read(&["tcp", "tcp6"], listener)
+}
+
+/// Far quicker than `listeners`, and never in the way of a server that is starting.
+pub fn is_port_taken(port: u16) -> Result<bool> {
+    let probe = socket(
+        AddressFamily::Inet,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    setsockopt(&probe, sockopt::ReuseAddr, &true)?;
+    Ok(bind(probe.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port)) == Err(Errno::EADDRINUSE))
+}
+
+fn connected_address(row: Row) -> Option<IpAddr> {
+    (![TIME_WAIT, CLOSE, LISTEN].contains(&row.state)).then_some(row.local.ip())
+}
+
+fn listener(row: Row) -> Option<Listener> {
+    let (mut address, inode) = (row.local, row.inode);
+    // Go's wildcard listeners take both families.
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    (row.state == LISTEN).then_some(Listener { address, inode })
+}
+
+fn read<T>(tables: &[&str], keep: fn(Row) -> Option<T>) -> Result<Vec<T>> {
+    let mut kept = Vec::new();
+    for name in tables {
         let path = format!("/proc/net/{name}");
         let failed = || format!("cannot read {path}");
         let table = unless_missing(File::open(&path)).with_context(failed)?;
         for line in table.into_iter().flat_map(|it| BufReader::new(it).lines()) {
-            addresses.extend(local_address(&line.with_context(failed)?));
+            kept.extend(row(&line.with_context(failed)?).and_then(keep));
         }
     }
-    Ok(addresses)
+    Ok(kept)
 }
 
 /// The kernel prints an address as 32-bit numbers in its own byte order.
-fn local_address(line: &str) -> Option<IpAddr> {
-    let mut fields = line.split_whitespace();
-    let (digits, _) = fields.nth(1)?.split_once(':')?;
-    fields.nth(1).filter(|it| !NOT_CONNECTED.contains(it))?;
+fn row(line: &str) -> Option<Row> {
+    let columns: Vec<_> = line.split_whitespace().collect();
+    let &[_, local, _, state, .., inode] = columns.first_chunk::<10>()?;
+    let (digits, port) = local.split_once(':')?;
     let mut bytes = Vec::new();
     for start in (0..digits.len()).step_by(8) {
         let word = u32::from_str_radix(digits.get(start..start + 8)?, 16).ok()?;
         bytes.extend(word.to_ne_bytes());
     }
-    let family = if bytes.len() == 4 {
-        Family::Ip
-    } else {
-        Family::Ip6
-    };
-    Some(ip_at(family, &bytes)?.to_canonical())
+    let address = ip_at(Family::Ip6, &bytes).or(ip_at(Family::Ip, &bytes))?;
+    Some(Row {
+        local: SocketAddr::new(address.to_canonical(), u16::from_str_radix(port, 16).ok()?),
+        state: u8::from_str_radix(state, 16).ok()?,
+        inode: inode.parse().ok()?,
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn with_inode(start: &str) -> Option<Row> {
+        row(&format!(
+            "{start} 00000000:00000000 00:00000000 00000000 0 0 4711 1"
+        ))
+    }
 
     #[test]
     fn only_a_connected_socket_has_a_local_address() {
@@ -64,7 +122,18 @@ mod tests {
                 Some("fd00::1"),
             ),
         ] {
-            assert_eq!(local_address(line), address.map(|it| it.parse().unwrap()));
+            let found = with_inode(line).and_then(connected_address);
+            assert_eq!(found, address.map(|it| it.parse().unwrap()));
         }
+    }
+
+    #[test]
+    fn a_wildcard_listener_is_reached_on_localhost() {
+        let line = "0: 00000000000000000000000000000000:2809 0:0 0A";
+        let found = with_inode(line).and_then(listener).unwrap();
+        assert_eq!(found.address.to_string(), "127.0.0.1:10249");
+        assert_eq!(found.inode, 4711);
+        let connected = with_inode("0: 0100007F:2809 0100007F:9C40 01");
+        assert!(connected.and_then(listener).is_none());
     }
 }

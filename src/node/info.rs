@@ -20,6 +20,7 @@ use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
 use crate::model::{Node, Portal, TCP, VirtualService};
+use crate::ownership::firewall::Site;
 use crate::ownership::plan::Plan;
 use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, accepts, catalog, survey};
@@ -96,6 +97,7 @@ fn gather(args: &Args, policy: &Policy, report: &mut Report) -> Result<()> {
             node,
             policy,
             plan: &plan,
+            site: &Site::of(node),
             remembered,
         },
         |_| true,
@@ -189,7 +191,7 @@ fn sysctls() -> Result<BTreeMap<&'static str, String>> {
 
 /// The modes for which this kernel has the subsystem, built in or as a module.
 fn supported_modes(has_nftables: bool) -> Vec<&'static str> {
-    const OLDEST_FOR_NFTABLES_MODE: [u32; 2] = [5, 13];
+    const OLDEST_FOR_NFTABLES_MODE: (u32, u32) = (5, 13);
     let has_nftables = has_nftables || modules::is_loadable("nf_tables");
     let has_legacy = std::path::Path::new("/proc/net/ip_tables_names").exists()
         || modules::is_loadable("ip_tables");
@@ -218,6 +220,9 @@ fn probes(args: &Args, node: &Node, plan: &Plan, policy: &Policy) -> Vec<Value> 
         .into_iter()
         .flat_map(probe::parse_target)
         .collect();
+    if targets.is_empty() {
+        return Vec::new();
+    }
     let failures = probe::failures(
         &targets,
         args.number("probe_attempts"),

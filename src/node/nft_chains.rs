@@ -14,8 +14,7 @@ const FEWEST_TO_WALK: usize = 30_000;
 pub fn find(ruleset: &mut Ruleset, tables: &mut [Table]) -> Result<()> {
     let objects = tables.first().map_or(0, |it| ruleset.objects_beside(it));
     // Older kernels pass all chains to find one chain's rules.
-    let is_old = || modules::release().starts_with(['3', '4']);
-    if objects < FEWEST_TO_WALK || is_old() {
+    if objects < FEWEST_TO_WALK || !modules::is_at_least((5, 0)) {
         return ruleset.read_chains(tables, None);
     }
     let known = catalog::CHAINS.iter().chain(catalog::KUBELET_CHAINS);

@@ -8,7 +8,7 @@ use crate::model::Portal;
 /// The pause and the record grow with their number.
 const MOST_CONNECTIONS: usize = 250_000;
 /// The first whose tables can go with their process.
-const OLDEST_KERNEL: [u32; 2] = [5, 13];
+const OLDEST_KERNEL: (u32, u32) = (5, 13);
 pub const OLD_KERNEL: &str = "that needs Linux 5.13 or later, with nftables";
 const EXPIRES_WITH_SERVICE: &str = "net.ipv4.vs.expire_nodest_conn";
 

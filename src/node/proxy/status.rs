@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::settings;
-use crate::kernel::process::{self, Listener, Process};
+use crate::kernel::process::Process;
+use crate::kernel::sockets::{self, Listener};
 use crate::ownership::Mode;
 use crate::proxy_config::port_of;
 
@@ -54,7 +55,7 @@ pub fn listens_as_proxy(process: &Process) -> Result<bool> {
 
 /// A server on the metrics port that names a proxy mode, whatever its process is called.
 pub fn unclaimed_server() -> Result<Option<Listener>> {
-    if !process::is_port_taken(METRICS_PORT)? {
+    if !sockets::is_port_taken(METRICS_PORT)? {
         return Ok(None);
     }
     let names_a_mode = |server: &Listener| {
@@ -67,7 +68,7 @@ pub fn unclaimed_server() -> Result<Option<Listener>> {
 
 fn servers(process: Option<&Process>) -> Result<Vec<Listener>> {
     let ports = process.map_or(vec![METRICS_PORT], ports);
-    let mut found = process::listeners()?;
+    let mut found = sockets::listeners()?;
     found.retain(|it| {
         ports.contains(&it.address.port()) && process.is_none_or(|process| process.holds(it))
     });
