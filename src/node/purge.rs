@@ -17,6 +17,7 @@ use super::{add_notes, apply, describe, explain_privileges, guard};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::xtables::{self, Lock};
 use crate::model::{Backend, Node};
+use crate::ownership::firewall::Site;
 use crate::ownership::frontends::{FlowChoice, Frontends};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::saved::{Format, Known};
@@ -277,6 +278,7 @@ impl<'a> Purge<'a> {
             node,
             policy: self.policy,
             plan,
+            site: &Site::of(node),
             remembered,
         };
         let concerns = |format| self.scope != Scope::Ipvs || format == Format::Ipvs;

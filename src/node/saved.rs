@@ -86,7 +86,7 @@ impl SavedRules {
                     it.problem
                 ),
                 remedy: it.remedy.clone(),
-                is_certain: it.is_certain,
+                ..*it
             })
         })
     }

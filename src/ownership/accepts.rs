@@ -13,6 +13,7 @@ const DEFAULT_MASQUERADE_MARK: u32 = 0x4000;
 
 #[derive(Debug)]
 pub struct Reliance {
+    pub family: Family,
     pub problem: String,
     pub remedy: String,
     /// False where the traffic that is left may well be meant to be dropped, or may not be.
@@ -177,6 +178,7 @@ impl<'a> Hook<'a> {
         let part = whole.describe(dropped.iter().map(|it| &it.traffic), &Field::ALL);
         let left = part.map(|it| format!(". The part that nothing else accepts is {it}"));
         Some(Reliance {
+            family: self.table.family,
             problem: format!(
                 "{}, and {} accepts {what} there{}{}",
                 walk.cause(&dropped),
@@ -185,7 +187,7 @@ impl<'a> Hook<'a> {
                 walk.caveat()
             ),
             remedy: format!(
-                "Without it that traffic needs an accept rule of your own, such as `-I {} {rule} -j ACCEPT`",
+                "Without it that traffic needs an accept rule of your own, now and at boot, such as `-I {} {rule} -j ACCEPT`",
                 self.base.name
             ),
             is_certain,
@@ -207,6 +209,7 @@ impl<'a> Hook<'a> {
     fn or_unjudged(&self, judged: Judged) -> Option<Reliance> {
         judged.unwrap_or_else(|| {
             Some(Reliance {
+                family: self.table.family,
                 problem: format!(
                     "{} {} has too many rules to follow",
                     self.table, self.base.name

@@ -173,6 +173,10 @@ def annotated(key, value):
     return {"annotations": {key: value}}
 
 
+def only(kind):
+    return annotated("service.cilium.io/type", kind)
+
+
 # A plugin, and for each setting: words of the message, a Service that it drops, one that it serves.
 OMISSIONS = {
     "cilium": (
@@ -183,13 +187,27 @@ OMISSIONS = {
             ("health-check", balanced(INGRESS, externalTrafficPolicy="Local"), balanced(INGRESS)),
         ],
     ),
+    "cilium's annotations": (
+        cilium(),
+        [
+            ("io/type", service(metadata=only("NodePort")), service(metadata=only("ClusterIP"))),
+            ("io/type", balanced(INGRESS, only("ClusterIP")), balanced(INGRESS, only("other"))),
+            (
+                "io/node",
+                service(metadata=annotated("service.cilium.io/node", "edge")),
+                service(metadata=annotated("service.cilium.io/node-selector", "role=edge")),
+            ),
+        ],
+    ),
     "cilium with sctp": (
         cilium(settings={"enable-sctp": "true"}),
         [("targetPort", service(port={**SCTP, "targetPort": 81}), service(port=SCTP))],
     ),
     "calico": (
-        [felix("default", True, bpfExcludeCIDRsFromNAT=["10.96.0.96/28"]), *calico()],
+        [felix("default", True, bpfExcludeCIDRsFromNAT=["10.96.0.96/28", "192.0.2.7"]), *calico()],
         [
+            ("balancer", balanced({"ip": "192.0.2.7"}), balanced(INGRESS)),
+            ("external", service(externalIPs=["192.0.2.7"]), service(externalIPs=["192.0.2.8"])),
             ("ExcludeCIDRs", service(clusterIP="10.96.0.99"), service(clusterIP="10.96.0.95")),
             ("SCTP", service(port=SCTP), service(port={"protocol": "UDP"})),
             (
@@ -255,6 +273,17 @@ def test_a_service_that_would_be_dropped_is_named(cluster, remove, manifests, ca
             assert setting in refusal["problem"] + refusal["remedy"]
             with installed(cluster, [served]):
                 assert remove(_ansible_check_mode=True)["refusals"] == []
+
+
+def test_cilium_serves_a_service_on_the_nodes_that_it_names(cluster, remove):
+    cluster.install(cilium())
+    labels = {"service.cilium.io/node": "edge"}
+    cluster.api.patch(path("Node", "node2"), {"metadata": {"labels": labels}})
+    selected = service("selected", metadata=annotated("service.cilium.io/node-selector", "a=b"))
+    with installed(cluster, [service(metadata={"annotations": labels}), selected]):
+        result = remove(_ansible_check_mode=True)
+    assert "(on node1, node3)" in result["msg"]
+    assert any("may not serve default/selected" in it for it in result["warnings"])
 
 
 def test_the_dns_service_may_be_left_to_node_local_dns(cluster, remove):

@@ -9,6 +9,7 @@ use unproxy::model::{Family, Node};
 use unproxy::node::info;
 use unproxy::node::purge::NETFILTER_PURGE;
 use unproxy::ownership::Policy;
+use unproxy::ownership::firewall::Site;
 use unproxy::ownership::saved::{self, Format, Known, SavedFile};
 use unproxy::proxy_config::ProxyConfig;
 
@@ -106,6 +107,7 @@ fn rule_file(input: &[u8]) {
         node: &Node::default(),
         policy: &Policy::default(),
         plan: &Default::default(),
+        site: &Site::of(&Node::default()),
         remembered: Default::default(),
     };
     for finding in saved::judge(&files, &known) {

@@ -122,21 +122,20 @@ fn accept_rules(
 ) -> Findings {
     let mut found: Vec<Reliance> = Vec::new();
     for (table, doomed) in node.tables.iter().zip(&plan.tables) {
-        if services.may_use(table.family) {
-            found.extend(accepts::find(node, site, table, &|it| {
-                doomed.disconnects(table, it)
-            }));
-        }
+        let goes = |chain: &str| doomed.disconnects(table, chain);
+        found.extend(accepts::find(node, site, table, &goes));
     }
     if args.text(SAVED_RULES.name) == Some("purge") {
         let known = Known {
             node,
             policy: &Policy::default(),
             plan,
+            site,
             remembered: Default::default(),
         };
         found.extend(SavedRules::find(&known, |_| true, &mut Report::default()).reliances());
     }
+    found.retain(|it| services.may_use(it.family));
     let mut findings = Findings::default();
     for it in found {
         match it.is_certain {

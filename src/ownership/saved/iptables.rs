@@ -1,9 +1,9 @@
 //! The format of iptables-save.
 
 use super::words::{self, Syntax, Word};
-use super::{Finding, WrittenTable, matches};
-use crate::model::{Family, Node, Rule, Target, Test};
-use crate::ownership::{Policy, catalog};
+use super::{Finding, Known, WrittenTable, matches};
+use crate::model::{Family, Rule, Target, Test};
+use crate::ownership::catalog;
 
 const SYNTAX: Syntax = Syntax {
     punctuation: b"",
@@ -30,7 +30,7 @@ const COMMANDS: [&str; 16] = [
     "--zero",
 ];
 
-pub fn judge(text: &str, family: Family, policy: &Policy, node: &Node) -> Finding {
+pub fn judge(text: &str, family: Family, known: &Known) -> Finding {
     let (mut tables, mut current) = (Vec::new(), None);
     // Table, chain and line of each command that counts on the position of other rules.
     let mut positional = Vec::new();
@@ -87,7 +87,7 @@ pub fn judge(text: &str, family: Family, policy: &Policy, node: &Node) -> Findin
 
     tables
         .iter()
-        .for_each(|written| written.judge(policy, node, &mut finding));
+        .for_each(|written| written.judge(known, &mut finding));
     let goes = |rule: &Rule| finding.lines.contains(&(rule.id as usize));
     for (table, chain, number) in positional {
         if !finding.lines.contains(&number)

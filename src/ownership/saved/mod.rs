@@ -94,6 +94,7 @@ pub struct Known<'a> {
     pub node: &'a Node,
     pub policy: &'a Policy,
     pub plan: &'a Plan,
+    pub site: &'a Site,
     /// Frontends that earlier runs found to be kube-proxy's.
     pub remembered: Frontends,
 }
@@ -111,13 +112,13 @@ pub fn judge(files: &[SavedFile], known: &Known) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for (position, file) in files.iter().enumerate() {
         findings.push(match file.format {
-            Format::Iptables(family) => iptables::judge(file.text, family, policy, node),
+            Format::Iptables(family) => iptables::judge(file.text, family, known),
             Format::Nft => {
                 let others = files
                     .iter()
                     .enumerate()
                     .filter(|(at, it)| *at != position && it.format == Format::Nft);
-                nft::judge(file.text, others.map(|(_, it)| it.text), policy, node)
+                nft::judge(file.text, others.map(|(_, it)| it.text), known)
             }
             Format::Ipvs | Format::Ipset if policy.keeps(Mode::Ipvs) => Finding::default(),
             Format::Ipvs => {
@@ -190,12 +191,13 @@ impl WrittenTable {
         rules.insert(position, rule.summarized(self.table.family));
     }
 
-    fn judge(&self, policy: &Policy, node: &Node, finding: &mut Finding) {
+    fn judge(&self, known: &Known, finding: &mut Finding) {
+        let Known { node, policy, .. } = known;
         let chains = &self.table.chains;
         let mut notes = Notes::default();
         let plan = chains::judge(&self.table, policy, &node.mark_users, &mut notes);
         let goes = |chain: &str| plan.disconnects(&self.table, chain);
-        for mut reliance in accepts::find(node, &Site::of(node), &self.table, &goes) {
+        for mut reliance in accepts::find(node, known.site, &self.table, &goes) {
             reliance.problem = reliance.problem.trim_start_matches("nft ").to_owned();
             finding.reliances.push(reliance);
         }

@@ -2,8 +2,8 @@
 //! nft's language allows much more. What is written any other way only ever keeps things.
 
 use super::words::{self, Syntax, Word};
-use super::{Finding, WrittenTable, matches};
-use crate::model::{Family, Node, OtherUser, Rule, Table, Target};
+use super::{Finding, Known, WrittenTable, matches};
+use crate::model::{Family, OtherUser, Rule, Table, Target};
 use crate::ownership::catalog::{self, NATIVE_TABLE, PREFIX};
 use crate::ownership::{Mode, Policy};
 
@@ -34,14 +34,9 @@ pub fn includes(text: &str) -> Vec<&str> {
 }
 
 /// `others` are the files that are loaded with this one, and so may refer to its chains.
-pub fn judge<'a>(
-    text: &'a str,
-    others: impl Iterator<Item = &'a str>,
-    policy: &Policy,
-    node: &Node,
-) -> Finding {
+pub fn judge<'a>(text: &'a str, others: impl Iterator<Item = &'a str>, known: &Known) -> Finding {
     let (mut finding, mut tables, mut mentioned) = (Finding::default(), Vec::new(), Vec::new());
-    let native_goes = !policy.keeps(Mode::Nftables);
+    let native_goes = !known.policy.keeps(Mode::Nftables);
     let mut has_odd_chains = false;
     let (mut place, mut depth, mut continued) = (Place::Elsewhere, 0usize, false);
     for (number, line) in words::lines(text) {
@@ -84,7 +79,7 @@ pub fn judge<'a>(
             }
             _ => {
                 mentioned.extend(chain_names(&words));
-                let declares = declares_unwanted_chain(&words, policy);
+                let declares = declares_unwanted_chain(&words, known.policy);
                 has_odd_chains |= declares;
                 declares || native_goes && outer == 0 && names_native_table(&words)
             }
@@ -111,7 +106,7 @@ pub fn judge<'a>(
             phrase: "a map, a command or another file".into(),
             chains: mentioned.clone(),
         });
-        written.judge(policy, node, &mut finding);
+        written.judge(known, &mut finding);
     }
     if finding.lines.is_empty() && !has_odd_chains && !text.contains(NATIVE_TABLE) {
         finding.obstacle = None;

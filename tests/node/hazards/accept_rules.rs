@@ -83,7 +83,7 @@ fn a_saved_file_is_judged_like_the_live_rules() {
         let args = with(&cluster_facts(), json!({"saved_rules": "purge"}));
         let hook = "ipt -N KUBE-FORWARD; ipt -A KUBE-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT
             ipt -A FORWARD -j KUBE-FORWARD";
-        for (rules, ..) in CASES {
+        for (rules, verdict, _) in CASES {
             node.sh(&format!("{hook}\n{}", script(rules)));
             let live = node.run(INFO, json!({}))["relies_on_accept_rules"].clone();
             node.sh(
@@ -104,6 +104,8 @@ fn a_saved_file_is_judged_like_the_live_rules() {
                     live == json!([]),
                     "{format} {rules:?}: {found}"
                 );
+                let is_refused = found["refusals"] != json!([]);
+                assert_eq!(is_refused, matches!(verdict, Refuses(_)), "{rules:?}");
                 let purge = node.run(NETFILTER, json!({"saved_rules": "purge"}));
                 let expected = live.as_array().unwrap().iter().map(|it| {
                     let sentence = it.as_str().unwrap().trim_start_matches("nft ");
@@ -117,6 +119,23 @@ fn a_saved_file_is_judged_like_the_live_rules() {
                 node.sh(&format!("rm {path}"));
             }
         }
+    });
+}
+
+#[test]
+fn a_saved_file_of_a_family_without_services_is_no_hazard() {
+    on_new_node("nft", |node| {
+        node.sh(&format!(
+            "{NEIGHBOURS}; ip address add 2001:db8::1/64 dev up0 nodad; mkdir /etc/iptables
+            printf '%s\\n' '*filter' ':FORWARD DROP' ':KUBE-FORWARD -' '-A FORWARD -j KUBE-FORWARD' \\
+                '-A KUBE-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT' COMMIT > /etc/iptables/rules.v6"
+        ));
+        let args = with(&cluster_facts(), json!({"saved_rules": "purge"}));
+        let found = || node.run(INFO, args.clone())["hazards"]["remove"].clone();
+        Refuses(&["rules.v6"]).check(&found(), "accept_rules", "the family is unknown");
+        node.sh("ipt -t nat -N KUBE-SERVICES
+            ipt -t nat -A KUBE-SERVICES -d 10.96.0.1 -p tcp --dport 443 -j DNAT --to 198.18.0.2");
+        assert_eq!(found(), nothing());
     });
 }
 

@@ -23,12 +23,18 @@ pub enum Services {
     All,
     /// By `namespace/name`, or by first cluster address.
     Named(Vec<String>),
+    Annotated(&'static str),
     AnnotatedTrue(&'static str),
+    /// The first annotation differs from this label of the Node's, and the second is missing.
+    ForOtherNodes([&'static str; 2], Option<String>),
+    /// The annotation names one type of Service, and they have an address of another.
+    NarrowedToOneType(&'static str),
     Sctp,
     SctpToAnotherPort,
     Ipv4,
     Ipv6,
     ClusterAddressIn(Vec<IpNet>),
+    ExternalOrBalancerAddressIn(Vec<IpNet>),
     ExternalAddressOutside(Vec<IpNet>),
     BalancerAddressOutside(Vec<IpNet>),
     BalancerAddressAndAnnotation(&'static str),
@@ -55,6 +61,20 @@ impl Services {
                 let own = [&full_name(service), service.text("/spec/clusterIP")];
                 names.iter().any(|name| own.contains(&name.as_str()))
             }
+            Self::Annotated(key) => service.annotation(key).is_some(),
+            Self::ForOtherNodes([key, overriding], label) => {
+                let wanted = service.annotation(key);
+                wanted.is_some()
+                    && wanted != label.as_deref()
+                    && service.annotation(overriding).is_none()
+            }
+            Self::NarrowedToOneType(key) => match service.annotation(key) {
+                Some("NodePort" | "LoadBalancer") => true,
+                Some("ClusterIP") => {
+                    Self::NodePort.include(service) || balancer_addresses(service).next().is_some()
+                }
+                _ => false,
+            },
             Self::AnnotatedTrue(key) => service.annotation(key) == Some("true"),
             Self::Sctp => sctp.next().is_some(),
             Self::SctpToAnotherPort => {
@@ -65,6 +85,9 @@ impl Services {
             Self::ClusterAddressIn(ranges) => {
                 cluster_addresses(service).any(|it| within(ranges, it))
             }
+            Self::ExternalOrBalancerAddressIn(ranges) => external_addresses(service)
+                .chain(balancer_addresses(service))
+                .any(|it| within(ranges, it)),
             Self::ExternalAddressOutside(ranges) => {
                 external_addresses(service).any(|it| !within(ranges, it))
             }

@@ -72,10 +72,16 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
         ..Setup::default()
     };
     let excluded = read("bpfExcludeCIDRsFromNAT")?.unwrap_or_default();
+    let (excluded, remedy) = (
+        ranges(items(&excluded.value)),
+        "Take those out of its FelixConfiguration",
+    );
     setup.omissions.extend([
-        Services::ClusterAddressIn(ranges(items(&excluded.value))).since(
-            "bpfExcludeCIDRsFromNAT holds their addresses",
-            "Take those out of its FelixConfiguration",
+        Services::ClusterAddressIn(excluded.clone())
+            .since("bpfExcludeCIDRsFromNAT holds their addresses", remedy),
+        Services::ExternalOrBalancerAddressIn(excluded).since(
+            "bpfExcludeCIDRsFromNAT holds their external or load balancer addresses",
+            remedy,
         ),
         Services::AnnotatedTrue(EXCLUDES_SERVICE).since(
             "they have the annotation projectcalico.org/natExcludeService",

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::omission::Services;
 use super::{Agent, Obstacle, Product, Setup};
 use crate::cluster::checks::program::{Program, Unreadable, is_true, items};
-use crate::cluster::objects::Kind;
+use crate::cluster::objects::{Kind, Object};
 use settings::Settings;
 
 pub const NODE_CONFIGS: [Kind; 2] = [
@@ -105,6 +105,7 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
             "Set sctp.enabled in its chart",
         ));
     }
+    heed_annotations(&mut setup, node);
     setup.since = since;
 
     let builder = agent.beside(BUILDER);
@@ -124,6 +125,27 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
         });
     }
     Ok(setup)
+}
+
+/// kube-proxy ignores them, and serves those Services whole on every node.
+fn heed_annotations(setup: &mut Setup, node: &Value) {
+    const NODE: &str = "service.cilium.io/node";
+    const NODE_SELECTOR: &str = "service.cilium.io/node-selector";
+    let remedy = "Take it off those Services, or skip this check if that is meant";
+    setup.omissions.extend([
+        Services::NarrowedToOneType("service.cilium.io/type").since(
+            "the annotation service.cilium.io/type leaves them only one kind of address",
+            remedy,
+        ),
+        Services::ForOtherNodes([NODE, NODE_SELECTOR], node.label(NODE).map(Into::into)).since(
+            "the annotation service.cilium.io/node keeps them to other nodes",
+            remedy,
+        ),
+    ]);
+    setup.doubts.push(Services::Annotated(NODE_SELECTOR).since(
+        "the annotation service.cilium.io/node-selector keeps them to the nodes that it selects",
+        "Check that no other node needs them",
+    ));
 }
 
 fn has_route(
