@@ -10,7 +10,7 @@ use super::api::{Api, Forbidden};
 use super::objects::{Kind, NAMESPACE, Object, SERVICE};
 pub use crate::rollout::probe::sample::Sample;
 use crate::rollout::probe::sample::{Address, Choice, Service};
-use crate::rollout::probe::{AddressKind, Protocol, Target};
+use crate::rollout::probe::{AddressKind, Probe, Protocol, Target};
 
 const ENDPOINT_SLICE: Kind = Kind::new("EndpointSlice", "discovery.k8s.io/v1", "endpointslices");
 const PROBE_ANNOTATION: &str = "unproxy.kube/probe";
@@ -57,8 +57,12 @@ pub fn sample(api: &Api, choice: &Choice) -> Result<Sample> {
     Ok(sample)
 }
 
-/// Whether the target has a ready endpoint now, as `node` uses them. True where that cannot be known.
-pub fn has_endpoints(api: &Api, target: &Target, node: &str) -> Result<bool> {
+/// Whether the probe of `node` has a ready endpoint to reach now. True where that cannot be known.
+pub fn has_endpoints(api: &Api, probe: &Probe, node: &str) -> Result<bool> {
+    let (target, node) = (
+        &probe.target,
+        probe.needs_a_local_endpoint().then_some(node),
+    );
     let Some((namespace, name)) = target.service.split_once('/') else {
         return Ok(true);
     };
@@ -81,7 +85,7 @@ pub fn has_endpoints(api: &Api, target: &Target, node: &str) -> Result<bool> {
             && (old.is_ipv4(), old.port()) == (new.is_ipv4(), new.port())
             && !has_moved
     };
-    let addresses = service(&object, slices.as_deref(), Some(node)).addresses;
+    let addresses = service(&object, slices.as_deref(), node).addresses;
     Ok(addresses
         .iter()
         .any(|it| is_it(&it.target) && it.endpoints != Some(0)))

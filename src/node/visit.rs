@@ -168,18 +168,19 @@ impl Visitor<'_> {
         probed.outcomes.extend(first.outcomes);
         probed.not_verified.extend(first.not_verified);
         probed.pod = first.pod;
+        // A check's probes are otherwise not compared with any later ones.
+        if !matches!(self.call.visit, Visit::Check | Visit::PeerCheck)
+            || self.call.run.job == Job::Rehearse
+            || self.settings.restart_agents
+        {
+            probe::find_unsteady(&mut probed)?;
+        }
         self.seen.probed = probed;
         Ok(())
     }
 
     fn rehearse(&mut self) -> Result<()> {
-        let outcomes = self
-            .seen
-            .probed
-            .outcomes
-            .iter()
-            .filter(|it| it.error.is_none());
-        let answered: Vec<_> = outcomes.map(|it| it.probe.clone()).collect();
+        let answered: Vec<_> = self.seen.probed.answered().cloned().collect();
         self.seen.rehearsal = Some(match answered.as_slice() {
             _ if self.check_mode => Rehearsal::NotRehearsed("check mode changes nothing".into()),
             [] => Rehearsal::NotRehearsed("no probe answers".into()),

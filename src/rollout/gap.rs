@@ -54,13 +54,17 @@ pub fn flushes_ipvs_regardless(old: Mode, new: Mode, minor: u32) -> bool {
     (old, new) == (Mode::Ipvs, Mode::Nftables) && minor < 33
 }
 
-pub fn refuse(obstacle: &str, remedy: &str, findings: &mut Findings) {
+pub fn refuse(old: Mode, obstacle: &str, remedy: &str, findings: &mut Findings) {
+    let open = match old {
+        Mode::Ipvs => ". Every connection that is open through IPVS would be cut",
+        _ => "",
+    };
     findings.refuse(
         Check::Gap,
         format!(
             "kube-proxy would delete the old mode's rules before it has written its own, since {obstacle}. \
              New connections would fail until its first sync: expect half a second, and up to 2 s more for \
-             each 100 Services"
+             each 100 Services{open}"
         ),
         format!("{remedy}, or skip this check and drain each batch with unproxy_drain"),
     );

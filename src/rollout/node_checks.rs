@@ -144,18 +144,16 @@ fn check_start(facts: &Facts, mode: Mode, findings: &mut Findings) {
 }
 
 fn check_image(process: &Process, mode: Mode, findings: &mut Findings) {
-    if process
-        .mode
-        .is_none_or(|old| gap::programs_to_hide(old, mode).is_empty())
-    {
+    let is_hidden = |old: &Mode| !gap::programs_to_hide(*old, mode).is_empty();
+    let Some(old) = process.mode.filter(is_hidden) else {
         return;
-    }
+    };
     let obstacle = match (&process.path, &process.programs) {
         (Some(path), Some(programs)) => gap::obstacle_in_image(path, programs.values()),
         _ => Some("its process cannot be seen".into()),
     };
     if let Some(obstacle) = obstacle {
-        gap::refuse(&obstacle, "Use an image with the usual PATH", findings);
+        gap::refuse(old, &obstacle, "Use an image with the usual PATH", findings);
     }
 }
 

@@ -74,9 +74,8 @@ impl<'a> Seen<'a> {
     }
 
     pub fn answered(self) -> impl Iterator<Item = &'a Probe> {
-        self.outcomes()
-            .filter(|it| it.error.is_none())
-            .map(|it| &it.probe)
+        let both = self.own.into_iter().chain(self.peer);
+        both.flat_map(|it| it.probed.answered())
     }
 
     fn pod(self) -> Option<&'a Pod> {
@@ -140,7 +139,7 @@ pub fn check_baseline(probes: &[Probe], before: Seen, findings: &mut Findings) {
 pub fn check_restart(
     at_first: Seen,
     now: Seen,
-    mut is_gone: impl FnMut(&Target) -> bool,
+    mut is_gone: impl FnMut(&Probe) -> bool,
     findings: &mut Findings,
 ) {
     let answered: BTreeSet<_> = at_first.answered().collect();
@@ -150,7 +149,7 @@ pub fn check_restart(
         error.is_some()
             && answered.contains(probe)
             && (probe.origin != Origin::Pod || is_same_pod)
-            && !is_gone(&probe.target)
+            && !is_gone(probe)
     });
     if let Some(broken) = describe(broken) {
         findings.refuse(
@@ -216,7 +215,7 @@ pub fn judge(
     expected: &[Probe],
     after: Seen,
     needs_an_answer: bool,
-    mut is_gone: impl FnMut(&Target) -> bool,
+    mut is_gone: impl FnMut(&Probe) -> bool,
 ) -> Verdict {
     let mut verdict = Verdict::default();
     let own = match after.own {
@@ -235,7 +234,7 @@ pub fn judge(
         let Outcome { probe, error } = outcome;
         let target = &probe.target;
         if error.is_some() {
-            match !target.service.is_empty() && is_gone(target) {
+            match !target.service.is_empty() && is_gone(probe) {
                 true => verdict
                     .not_verified
                     .push(format!("{target}: it has no endpoints now")),
@@ -338,7 +337,7 @@ mod tests {
         let at_first = sighting("a b gone", "dead");
         for (silent, refusals) in [("dead", 0), ("gone", 0), ("b", 1)] {
             let (now, mut findings) = (sighting("a", silent), Findings::default());
-            let is_gone = |it: &Target| it.service == "gone";
+            let is_gone = |it: &Probe| it.target.service == "gone";
             check_restart(alone(&at_first), alone(&now), is_gone, &mut findings);
             assert_eq!(findings.refusals.len(), refusals, "{silent}");
         }
@@ -351,6 +350,16 @@ mod tests {
         let expect = |has_baseline| expected(all(), alone(&before), has_baseline);
         assert_eq!(expect(true), probes("a c! @local"));
         assert_eq!(expect(false), probes("a b c! dns @local"));
+    }
+
+    #[test]
+    fn what_answered_only_at_times_is_not_expected() {
+        let mut before = sighting("a lucky", "");
+        before.probed.unsteady = probes("lucky").into_iter().collect();
+        assert_eq!(
+            expected(probes("a lucky"), alone(&before), true),
+            probes("a")
+        );
     }
 
     #[test]
@@ -367,7 +376,7 @@ mod tests {
         ] {
             let mut after = sighting(answering, silent);
             after.served_by_kube_proxy = probes(kept);
-            let verdict = judge(&[], alone(&after), true, |it| it.service == "gone");
+            let verdict = judge(&[], alone(&after), true, |it| it.target.service == "gone");
             let found = (verdict.verified.len(), verdict.problems.is_empty());
             assert_eq!(found, (verified, passes), "{answering} / {silent} / {kept}");
         }

@@ -197,6 +197,27 @@ def test_services_that_are_dead_or_left_out_block_nothing(cluster, play):
     assert all(cluster.state(host) == cluster.own_state(host) for host in (node2, node3))
 
 
+def test_the_policy_local_excuses_no_silence_on_the_node_itself(cluster, play):
+    """The node has no endpoint of its own, and the replacement does not know the Service."""
+    node2, outside = cluster.nodes[1], ("192.0.2.90", 80)
+    spec = {"type": "NodePort", "externalIPs": [outside[0]], "externalTrafficPolicy": "Local"}
+    spec |= {"clusterIP": "10.96.0.90", "ports": [{"port": 80, "nodePort": 30090}]}
+    subsets = [{"addresses": [{"ip": ADDRESS}], "ports": [{"port": traffic.BACKEND_PORT}]}]
+    objects = [
+        manifest("v1", "Service", "ingress", "default", spec=spec),
+        manifest("v1", "Endpoints", "ingress", "default", subsets=subsets),
+    ]
+    cluster.install(objects)
+    try:
+        eventually("it answers", lambda: traffic.answers(node2, outside))
+        dataplane.serve(node2, ("10.96.0.90", 80))
+        said, nodes = play("remove", "--limit=node2", fails=True, unproxy_rehearse=False)
+    finally:
+        cluster.uninstall(objects)
+    assert re.search(r"192.0.2.90:80 \(default/ingress\).* not answer from the host", said)
+    assert states(nodes) == ["rolled_back"]
+
+
 def test_the_playbook_rehearse_has_a_row_for_each_node_and_removes_nothing(cluster, play):
     _, node2, node3 = cluster.nodes
     dataplane.damage(node2, "UDP")

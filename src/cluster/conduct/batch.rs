@@ -3,12 +3,10 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::server::Needs;
+use super::server::{Needs, concerns_this_call};
 use super::{Member, Session, refusal_lines};
-use crate::cluster::api::Unreachable;
 use crate::cluster::apply::Failures;
 use crate::cluster::objects::Object;
-use crate::cluster::objects::lease::Denial;
 use crate::cluster::plans::{self, Names, Plan, Step, names};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Findings;
@@ -39,7 +37,7 @@ impl Session<'_> {
     /// An error of no one node's is that of all `nodes`, unless another host should try.
     pub(super) fn try_steps(&mut self, steps: &[Step], nodes: Names) -> Result<Failures> {
         match self.apply(steps) {
-            Err(error) if !error.is::<Unreachable>() && !error.is::<Denial>() => Ok(nodes
+            Err(error) if !concerns_this_call(&error) => Ok(nodes
                 .into_iter()
                 .map(|node| (node, format!("{error:#}")))
                 .collect()),
@@ -145,7 +143,7 @@ impl Session<'_> {
 
     /// They keep what they have, and a later run sees to them.
     fn leave_out_the_absent(&mut self, cluster: &Snapshot) {
-        let (rollout, restores) = (self.rollout(), self.run.job == Job::Restore);
+        let (rollout, job) = (self.rollout(), self.run.job);
         for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
             let is_silent = member
                 .host
@@ -156,7 +154,12 @@ impl Session<'_> {
                 // That stops the run, and the batch was not prepared.
                 _ if member.own_tasks_problem(BEFORE_BATCH).is_some() => {}
                 None => member.settle(State::Deleted),
-                Some(node) if restores || cluster.progress(rollout, node).is_half_done() => {}
+                Some(_) if job == Job::Restore => {}
+                Some(node) if cluster.progress(rollout, node).is_half_done() => {}
+                // The same may well happen to the next batch.
+                Some(node) if (!node.is_ready() || is_silent) && member.is_prepared(job) => {
+                    member.host.ticket.problem.get_or_insert(WENT_DOWN.into());
+                }
                 Some(node) if !node.is_ready() => member.settle(State::NotReady),
                 Some(_) if is_silent => member.settle(State::Unreachable),
                 Some(_) => {}
@@ -190,7 +193,7 @@ impl Session<'_> {
                 );
             }
             if member.settings.restart_agents && self.run.job == Job::Remove {
-                let is_gone = |target: &_| self.server.is_gone(target, &member.settings.node);
+                let is_gone = |probe: &_| self.server.is_gone(probe, &member.settings.node);
                 let at_first = member.seen(Visit::Check, Visit::PeerCheck);
                 verdict::check_restart(at_first, before, is_gone, &mut findings);
             }
@@ -259,8 +262,17 @@ impl Session<'_> {
 }
 
 pub const MOVED: &str = "someone else changed this node's label during the run";
+const WENT_DOWN: &str = "it went down after the checks, perhaps by unproxy_before_batch, the drain \
+                         or its agent's restart";
 
 impl Member {
+    fn is_prepared(&self, job: Job) -> bool {
+        let settings = &self.settings;
+        let restarts = settings.restart_agents && job == Job::Remove;
+        self.host.ticket.change != Some(Change::HandOver)
+            && (settings.before_batch || settings.drain.is_some() || restarts)
+    }
+
     fn order_after_change(&self, run: &Run) -> Order {
         let (ticket, before) = (
             &self.host.ticket,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::server::Needs;
+use super::server::{Needs, concerns_this_call};
 use super::{Member, Session, interrupted};
 use crate::cluster::checks::{hazards, replacement};
 use crate::cluster::objects::{NODE, Object, kubeadm};
@@ -25,20 +25,29 @@ impl Session<'_> {
             hazards: matches!(job, Job::Remove | Job::Switch),
         };
         let cluster = self.server.snapshot(needs)?;
-        if let Some(problem) = self.lost_call() {
-            // Without the survey, no node was checked.
-            self.refuse(&cluster, Vec::new())?;
-            self.run.stopped.push(problem);
-            return Ok(());
-        }
-        self.issue_tickets(&cluster)?;
-        self.judge_nodes(&cluster);
+        // Without the survey, no node was checked.
+        let problem = match self.lost_call() {
+            Some(problem) => problem,
+            None => match self.check_and_schedule(&cluster) {
+                Err(error) if !concerns_this_call(&error) => format!("[api] {error:#}"),
+                outcome => return outcome,
+            },
+        };
+        // That names the half-done nodes, and frees the Lease.
+        self.refuse(&cluster, Vec::new())?;
+        self.run.stopped.push(problem);
+        Ok(())
+    }
+
+    fn check_and_schedule(&mut self, cluster: &Snapshot) -> Result<()> {
+        self.issue_tickets(cluster)?;
+        self.judge_nodes(cluster);
         self.leave_out_the_sick();
-        if job == Job::Rehearse {
-            return self.sum_up_rehearsal(&cluster);
+        if self.run.job == Job::Rehearse {
+            return self.sum_up_rehearsal(cluster);
         }
-        let mut whole = self.whole_plan(&cluster)?;
-        self.check_cluster(&cluster, &mut whole)?;
+        let mut whole = self.whole_plan(cluster)?;
+        self.check_cluster(cluster, &mut whole)?;
         let mut refusals: Vec<_> = whole
             .findings
             .refusals
@@ -55,8 +64,8 @@ impl Session<'_> {
             let own = host.ticket.record.checks.refusals.iter();
             refusals.extend(own.map(|it| (host.name.clone(), it.clone())));
         }
-        if !refusals.is_empty() || !self.out_of_reach(&cluster)?.is_empty() {
-            return self.refuse(&cluster, refusals);
+        if !refusals.is_empty() || !self.out_of_reach(cluster)?.is_empty() {
+            return self.refuse(cluster, refusals);
         }
         self.schedule(self.batches())?;
         let count = self.reply.batches.len();
@@ -65,7 +74,7 @@ impl Session<'_> {
         };
         self.reply.progress = self.reply.batches.iter().enumerate().map(line).collect();
         if self.check_mode {
-            return self.predict(&cluster, &whole);
+            return self.predict(cluster, &whole);
         }
         for Member { host, settings } in self.members.iter_mut().filter(|it| it.is(State::Pending))
         {

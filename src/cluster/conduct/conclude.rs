@@ -122,7 +122,7 @@ impl Session<'_> {
         for member in self.members.iter_mut().filter(|it| it.is(state)) {
             let (ticket, node) = (&member.host.ticket, &member.settings.node);
             let after = member.seen(Visit::After, Visit::PeerAfter);
-            let is_gone = |target: &_| self.server.is_gone(target, node);
+            let is_gone = |probe: &_| self.server.is_gone(probe, node);
             let needs_an_answer = member.settings.checks(Check::Probe)
                 && (state == State::Changing && ticket.change != Some(Change::Restore)
                     || !ticket.order.probes.is_empty());

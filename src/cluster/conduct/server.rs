@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use crate::ansible::Report;
-use crate::cluster::api::{Api, Forbidden};
+use crate::cluster::api::{Api, Forbidden, Unreachable};
 use crate::cluster::apply::{self, Failures, Runner};
 use crate::cluster::fetch::{self, Scope};
 use crate::cluster::objects::lease::{self, Claim, Denial};
 use crate::cluster::plans::{Names, Plan, Step};
 use crate::cluster::services;
 use crate::cluster::snapshot::Snapshot;
-use crate::rollout::probe::Target;
+use crate::rollout::probe::Probe;
 use crate::rollout::probe::sample::{Choice, Sample};
 
 /// What a snapshot needs beside kube-proxy's objects and the Nodes.
@@ -37,7 +37,7 @@ pub trait Server {
     fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot>;
     fn sample(&mut self, choice: &Choice) -> Result<Sample>;
     /// Whether the Service has no endpoint for `node` now. In doubt it has, and its silence counts.
-    fn is_gone(&mut self, target: &Target, node: &str) -> bool;
+    fn is_gone(&mut self, probe: &Probe, node: &str) -> bool;
     fn check_permissions(&mut self, plan: &mut Plan) -> Result<()>;
     /// Goes on past a node that fails. In check mode it only records the steps.
     fn apply(&mut self, steps: &[Step], timeout: Duration) -> Result<Failures>;
@@ -70,8 +70,8 @@ impl Server for Live<'_> {
         services::sample(self.api, choice)
     }
 
-    fn is_gone(&mut self, target: &Target, node: &str) -> bool {
-        services::has_endpoints(self.api, target, node).is_ok_and(|has| !has)
+    fn is_gone(&mut self, probe: &Probe, node: &str) -> bool {
+        services::has_endpoints(self.api, probe, node).is_ok_and(|has| !has)
     }
 
     fn check_permissions(&mut self, plan: &mut Plan) -> Result<()> {
@@ -169,4 +169,9 @@ fn take(api: &Api, claim: &Claim) -> Result<()> {
     api.write(&lease::target(), &|found| {
         claim.take(found, now()).map_err(|it| anyhow!(it))
     })
+}
+
+/// Whether the same call may fare otherwise on another host, or must find that the Lease has gone.
+pub fn concerns_this_call(error: &anyhow::Error) -> bool {
+    error.is::<Unreachable>() || error.is::<Denial>()
 }

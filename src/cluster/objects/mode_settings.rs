@@ -79,7 +79,24 @@ pub fn carry(config: &ProxyConfig, from: Mode, to: Mode, findings: &mut Findings
             )),
         }
     }
+    warn_of_the_scheduler(config, from, to, findings);
     carried
+}
+
+/// The other modes pick an endpoint at random, which round robin is much like.
+fn warn_of_the_scheduler(config: &ProxyConfig, from: Mode, to: Mode, findings: &mut Findings) {
+    match (config.setting("/ipvs/scheduler").text(""), from, to) {
+        ("" | "rr", ..) => {}
+        (name, Mode::Ipvs, _) => findings.warn(format!(
+            "ipvs.scheduler is {name}, but {to} mode picks an endpoint at random. Where a client \
+             must keep its endpoint, give the Service sessionAffinity: ClientIP"
+        )),
+        (name, _, Mode::Ipvs) => findings.warn(format!(
+            "ipvs.scheduler: {name} in kube-proxy's ConfigMap takes effect in ipvs mode; {from} \
+             mode picks an endpoint at random"
+        )),
+        _ => {}
+    }
 }
 
 pub fn write(config_map: &mut Value, mode: Mode, carried: &[Carried]) -> Result<()> {
@@ -165,6 +182,10 @@ mod tests {
                 0,
                 1,
             ),
+            (Ipvs, Nftables, "ipvs: {scheduler: sh}", "", 0, 1),
+            (Ipvs, Nftables, "ipvs: {scheduler: rr}", "", 0, 0),
+            (Iptables, Ipvs, "ipvs: {scheduler: lc}", "", 0, 1),
+            (Iptables, Nftables, "ipvs: {scheduler: lc}", "", 0, 0),
         ] {
             let text = format!("kind: KubeProxyConfiguration\n{sections}\n");
             let mut config_map = json!({"data": {KEY: text}});

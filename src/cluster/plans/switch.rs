@@ -381,6 +381,7 @@ impl<'a> Switch<'a> {
         if gap::flushes_ipvs_regardless(old, new, self.cluster.proxy_minor()) {
             let obstacle = "releases before 1.33 flush IPVS even with their programs hidden";
             gap::refuse(
+                old,
                 obstacle,
                 "Switch to iptables mode first, or upgrade",
                 findings,
@@ -388,7 +389,7 @@ impl<'a> Switch<'a> {
         }
         if self.cannot_hide() && !gap::programs_to_hide(old, new).is_empty() {
             let obstacle = format!("its DaemonSet mounts something at {}", gap::FOLDER);
-            gap::refuse(&obstacle, "Mount that elsewhere", findings);
+            gap::refuse(old, &obstacle, "Mount that elsewhere", findings);
         }
     }
 

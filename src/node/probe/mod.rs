@@ -108,6 +108,37 @@ pub fn run(probes: &[Probe], limits: Limits, earlier: Option<&Pod>) -> Result<Pr
     Ok(probed)
 }
 
+/// Where a network policy lets a client reach only some of a Service's endpoints, one answer is luck.
+/// DNS is left out: a datagram may be lost, and no node is to pass without it.
+pub fn find_unsteady(probed: &mut Probed) -> Result<()> {
+    const MORE_CONNECTIONS: usize = 3;
+    const ONCE: Limits = Limits {
+        attempts: 1,
+        timeout: Duration::from_secs(2),
+    };
+    let sampled = probed
+        .answered()
+        .filter(|it| it.target.protocol == Protocol::Tcp && !it.target.required);
+    let copies: Vec<_> = sampled
+        .flat_map(|it| std::iter::repeat_n(it.clone(), MORE_CONNECTIONS))
+        .collect();
+    if copies.is_empty() {
+        return Ok(());
+    }
+    let earlier = probed.pod.as_ref();
+    let pod = earlier.and_then(|_| pods::find(&copies, earlier, 1).ok()?.pop());
+    let pod = pod.filter(|it| Some(&it.identity) == earlier);
+    let tried = rounds::plain(&possible(&copies, pod.as_ref()), pod.as_ref(), ONCE)?;
+    let failed = tried.into_iter().filter(|it| it.error.is_some());
+    probed.unsteady = failed.map(|it| it.probe).collect();
+    if !probed.unsteady.is_empty() {
+        let unsteady = Vec::from_iter(probed.unsteady.iter().cloned());
+        let reason = "only some connections were answered, even before the change";
+        probed.not_verified.push(line(&unsteady, reason));
+    }
+    Ok(())
+}
+
 fn possible(probes: &[Probe], pod: Option<&LivePod>) -> Vec<Probe> {
     let is_possible = |it: &&Probe| pod.map_or(it.origin != Origin::Pod, |pod| pod.can_try(it));
     probes.iter().filter(is_possible).cloned().collect()

@@ -2,6 +2,7 @@
 
 pub mod sample;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
@@ -81,6 +82,19 @@ pub struct Probed {
     /// The pod that was probed from. Later probes use it too, as a network policy may block others.
     #[serde(default)]
     pub pod: Option<Pod>,
+    /// Those that answered, but not every time. Their silence later would prove nothing.
+    #[serde(default)]
+    pub unsteady: BTreeSet<Probe>,
+}
+
+impl Probed {
+    /// What must answer again.
+    pub fn answered(&self) -> impl Iterator<Item = &Probe> {
+        let answered = self.outcomes.iter().filter(|it| it.error.is_none());
+        answered
+            .map(|it| &it.probe)
+            .filter(|it| !self.unsteady.contains(it))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,6 +123,14 @@ impl Protocol {
             Self::Tcp => TCP,
             Self::Dns => UDP,
         }
+    }
+}
+
+impl Probe {
+    /// `externalTrafficPolicy` is for clients outside the node. Its own reach every endpoint.
+    pub fn needs_a_local_endpoint(&self) -> bool {
+        self.target.local
+            && (self.target.kind == AddressKind::Cluster || self.origin == Origin::Peer)
     }
 }
 

@@ -2,7 +2,7 @@ use std::net::UdpSocket;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use unproxy::node::probe::{Limits, run};
+use unproxy::node::probe::{Limits, find_unsteady, run};
 use unproxy::rollout::probe::{Origin, Probe, Probed};
 
 use super::network::*;
@@ -50,6 +50,23 @@ fn host_and_pod_reach_both_families_and_send_no_payload() {
         let question =
             b"\0\x01\0\0\0\0\0\0\x0210\x010\x0296\x0210\x07in-addr\x04arpa\0\0\x0c\0\x01";
         assert_eq!(network.seen.query.lock().unwrap()[4..], *question);
+    });
+}
+
+#[test]
+fn one_lucky_answer_does_not_count() {
+    served(|node, _| {
+        let _pod = Neighbour::cabled(node, 1, true);
+        let every_other = "-m statistic --mode nth --every 2 --packet 1";
+        node.sh(&format!(
+            "ipt -A FORWARD -p tcp --syn {every_other} -j REJECT --reject-with tcp-reset"
+        ));
+        let mut probed = run(&probes(&[WEB, WEB6]), LIMITS, None).unwrap();
+        assert_eq!(probed.answered().count(), 4);
+        find_unsteady(&mut probed).unwrap();
+        assert_eq!(probed.answered().count(), 3);
+        let line = "10.96.0.80:80 from a pod: only some connections were answered";
+        assert!(probed.not_verified[0].starts_with(line), "{probed:?}");
     });
 }
 

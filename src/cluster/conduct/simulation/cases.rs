@@ -6,7 +6,7 @@ use super::faults::Faults;
 use super::playbook::{Command, Playbook};
 use super::world::World;
 use crate::cluster::objects::rollout::REMOVAL;
-use crate::cluster::objects::{NODE, kubeadm};
+use crate::cluster::objects::{NODE, backup, kubeadm};
 use crate::ownership::Mode;
 use crate::rollout::progress::Progress;
 use crate::rollout::run::{Job, Visit};
@@ -112,6 +112,41 @@ fn a_host_that_is_lost_in_the_operators_tasks_stops_the_run() {
     });
     assert!(failed && said.contains("c: unproxy_before_batch did not finish"));
     assert_eq!(progress(&world, "b"), Progress::Untouched);
+}
+
+#[test]
+fn a_node_that_goes_down_with_its_preparation_stops_the_run() {
+    for (variable, is_silent) in [("unproxy_restart_agents", true), ("unproxy_drain", false)] {
+        let mut world = three_nodes();
+        let (said, failed) = run(&mut world, REMOVE, |it| {
+            for host in it.hosts.values_mut() {
+                host.settings.variables.insert(variable.into(), true.into());
+            }
+            it.check().unwrap();
+            it.api(Stage::Prepare, &workers(), 0).unwrap();
+            it.world.machines.get_mut("c").unwrap().unreachable = is_silent;
+            it.world.set_ready("c", is_silent);
+            it.change(&workers()).unwrap();
+            let _ = it.conclude(&workers());
+        });
+        assert!(failed && said.contains("c: it went down"), "{said}");
+        assert_eq!(progress(&world, "b"), Progress::Untouched);
+    }
+}
+
+#[test]
+fn a_damaged_backup_does_not_hide_a_half_done_node() {
+    let mut world = three_nodes();
+    let mut none = Faults::default();
+    let mut killed = Playbook::new(&mut world, &mut none, REMOVE);
+    killed.check().unwrap();
+    killed.change(&workers()).unwrap();
+    world.now += 3600;
+    let saved = world.objects.get_mut(&backup::target()).unwrap();
+    saved["data"] = serde_json::json!({});
+    let (said, failed) = run(&mut world, REMOVE, whole);
+    assert!(failed && said.contains("cannot read the backup"), "{said}");
+    assert!(said.contains("b, c MAY HAVE NO SERVICES"), "{said}");
 }
 
 #[test]

@@ -308,7 +308,7 @@ impl Server for World {
         Ok(Sample::default())
     }
 
-    fn is_gone(&mut self, _: &probe::Target, _: &str) -> bool {
+    fn is_gone(&mut self, _: &probe::Probe, _: &str) -> bool {
         false
     }
 

@@ -16,8 +16,9 @@ use crate::rollout::probe::{AddressKind, Probe, Target};
 /// The time that the kernel takes to list them grows with their square.
 const MOST_READ: usize = 50_000;
 
-/// The probes' positions, by protocol, source port and destination.
-type Sought = BTreeMap<(u8, u16, SocketAddr), Vec<usize>>;
+/// The probes' source addresses and positions, by protocol, source port and destination. A socket
+/// that could not connect has no address.
+type Sought = BTreeMap<(u8, u16, SocketAddr), Vec<(IpAddr, usize)>>;
 
 #[derive(Debug)]
 pub struct TooManyConnections;
@@ -55,7 +56,10 @@ impl Services {
         for (position, (probe, connection)) in probes.iter().zip(connections).enumerate() {
             if let Some(it) = connection.packet().filter(|_| self.has(&probe.target)) {
                 let key = (it.protocol, it.source.port(), it.destination);
-                sought.entry(key).or_default().push(position);
+                sought
+                    .entry(key)
+                    .or_default()
+                    .push((it.source.ip(), position));
             }
         }
         match sought.is_empty() {
@@ -66,7 +70,7 @@ impl Services {
 }
 
 fn find(
-    mut sought: Sought,
+    sought: Sought,
     listed: impl Iterator<Item = Result<ipvs::Connection>>,
 ) -> Result<Vec<usize>> {
     let mut taken = Vec::new();
@@ -77,7 +81,10 @@ fn find(
         } = connection?;
         let destination = SocketAddr::new(service.address, service.port);
         let key = (service.protocol, client.port(), destination);
-        taken.extend(sought.remove(&key).unwrap_or_default());
+        // A busy node lists a DNS query of some pod's for most ports.
+        let probes = sought.get(&key).into_iter().flatten();
+        let own = probes.filter(|(source, _)| *source == client.ip() || source.is_unspecified());
+        taken.extend(own.map(|(_, position)| position));
     }
     Ok(taken)
 }
@@ -88,7 +95,8 @@ mod tests {
     use crate::model::{Portal, TCP};
 
     #[test]
-    fn a_list_that_is_too_long_gives_no_answer() {
+    fn only_the_probes_own_connection_counts_and_a_list_that_is_too_long_gives_no_answer() {
+        let another_client = "10.244.1.2".parse().unwrap();
         let web: SocketAddr = "10.96.0.80:80".parse().unwrap();
         let connection = |port| ipvs::Connection {
             client: SocketAddr::new(web.ip(), port as u16),
@@ -101,7 +109,7 @@ mod tests {
         };
         let among = |count| {
             find(
-                [((TCP, 7, web), vec![3])].into(),
+                [((TCP, 7, web), vec![(web.ip(), 3), (another_client, 4)])].into(),
                 (0..count).map(connection).map(Ok),
             )
         };
