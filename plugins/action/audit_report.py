@@ -22,6 +22,7 @@ class ActionModule(TextAction):
         lines = tables.audit(nodes, hazards)
         if hazards is None:
             lines += ["", "The API server was not reached, so only the nodes were looked at."]
+            lines += [f"[api] {cause}"] if (cause := ledger.read("lost")) else []
         problems = report_file.problems(name)
         if name and not problems:
             failed = any(it.get("failed") or it.get("unreachable") for it in nodes.values())

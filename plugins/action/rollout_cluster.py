@@ -12,7 +12,7 @@ from typing import Any
 
 from ansible.utils.display import Display
 
-from ..plugin_utils import identity, inventory, ledger
+from ..plugin_utils import identity, inventory, ledger, report_file
 from ..plugin_utils.kept_binary import KeptBinaryAction
 from ..plugin_utils.untrusted import Result
 
@@ -88,6 +88,11 @@ class ActionModule(KeptBinaryAction):
             # In check mode each batch ends by itself, and the report is still to have them all.
             is_next_batch = self._task.check_mode and not batch.keys() & members
             earlier, members = {}, members if is_next_batch else []
+        passed = ledger.read("passed") if members else []
+        if self._task.args["goes_on"] == "play":
+            passed, order = [*passed, *batch], self._task.get_play().order
+            ledger.write("is last batch", inventory.is_last_batch(task_vars, order, passed))
+        ledger.write("passed", passed)
         kept = ("started", "hosts_done", "holds_lock", "findings")
         peers = [host for host in inventory.fleet(task_vars) if host not in batch]
         run = {key: earlier[key] for key in kept if key in earlier}
@@ -132,10 +137,18 @@ class ActionModule(KeptBinaryAction):
             ledger.write("preparing", None)
         if stage in ("plan", "finish"):
             ledger.write("batches", reply["batches"])
+        is_check = stage == "survey" or (stage == "plan" and not self._task.args["goes_on"])
+        if not is_check and any(it.get("report") for it in hosts.values()):
+            self._report_so_far(reply["run"])
         # In a play of the operator's, its own serial makes the batches.
         if stage != "plan" or self._task.args["goes_on"] == "batches":
             for line in reply["progress"]:
                 Display().display(line)
+
+    def _report_so_far(self, run: ledger.Entry) -> None:
+        """After a kill, or once Ansible has dropped every host of a batch, no task runs."""
+        hosts = [ledger.host(name) for name in ledger.read("members")]
+        report_file.write_all(hosts, report_file.of_rollout(run, hosts, self._task.check_mode))
 
 
 def _add_hosts_outside_the_play(task_vars: dict[str, Any]) -> None:

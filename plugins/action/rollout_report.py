@@ -18,23 +18,14 @@ class ActionModule(TextAction):
     def act(self, task_vars: dict[str, Any]) -> Result:
         run, names = ledger.run(), ledger.read("members") or task_vars["ansible_play_batch"]
         hosts = [entry for name in names if (entry := ledger.host(name))]
-        nodes = {it["name"]: report_file.node(it.get("ticket", {})) for it in hosts}
+        report = report_file.of_rollout(run, hosts, bool(self._task.check_mode))
+        nodes = report["nodes"]
         stopped = run.get("stopped", []) + _unanswered(run, nodes)
         lines = stopped or run["summary"]
-        report = {
-            "playbook": {"switch": "switch_mode"}.get(run.get("job", ""), run.get("job")),
-            "check_mode": bool(self._task.check_mode),
-            "failed": bool(stopped),
-            "messages": lines,
-            "checks": run.get("findings", {"refusals": [], "warnings": []}),
-            "started": report_file.moment(run.get("started")),
-            "nodes": nodes,
-        }
+        report |= {"failed": bool(stopped), "messages": lines}
         ledger.write("reported", True)
         ledger.write("keeps binaries", False)
-        for name in dict.fromkeys(it.get("report") for it in hosts):
-            if name and not report_file.problems(name):
-                lines = [*lines, f"Report: {report_file.write(name, report)}"]
+        lines = [*lines, *(f"Report: {path}" for path in report_file.write_all(hosts, report))]
         if run.get("job") == "rehearse":
             table = tables.rehearsal(nodes)
         else:

@@ -44,13 +44,13 @@ class LookupModule(LookupBase):
             case ["info_options", node]:
                 return [ledger.read(f"info options {node}") or {}]
             case ["pause"]:
-                return [run.get("pause") or {}]
+                return [{} if _is_to_roll_back(run) else run.get("pause") or {}]
             case ["goes_on"]:
                 return [goes_on]
             case ["prepares" | "verifies_twice" as flag]:
                 return [goes_on and run[flag]]
             case ["is_last_batch"]:
-                return [set(variables["ansible_play_hosts"]) <= set(ledger.read("members") or [])]
+                return [bool(ledger.read("is last batch"))]
             case ["hands_over"]:
                 return [goes_on and variables["inventory_hostname"] in _actors(variables, run)]
             case ["lost"]:
@@ -60,6 +60,13 @@ class LookupModule(LookupBase):
             case ["hosts_to_tidy"]:
                 return _hosts_to_tidy(variables, run) if is_to_report else []
         raise ValueError(terms)
+
+
+def _is_to_roll_back(run: ledger.Entry) -> bool:
+    """Whether the operator's tasks have failed on a host, or lost it."""
+    batch = (ledger.host(name) for name in run.get("batch", []))
+    changing = (it for it in batch if it["ticket"]["record"]["state"] == "changing")
+    return any(it.get("notes", {}).get("after_batch") != "" for it in changing)
 
 
 def _actors(variables: Any, run: ledger.Entry) -> list[str]:

@@ -35,6 +35,15 @@ def missing_groups(variables: Mapping[str, Any]) -> dict[str, list[str]]:
     return missing
 
 
+def is_last_batch(variables: Mapping[str, Any], order: str | None, passed: Sequence[str]) -> bool:
+    """`passed` lacks the hosts that a `when` has skipped, so the play's `order` counts too."""
+    hosts = list(variables["ansible_play_hosts"])
+    last = {"sorted": max(hosts), "reverse_sorted": min(hosts), "reverse_inventory": hosts[0]}
+    if order == "shuffle":
+        return set(hosts) <= set(passed)
+    return last.get(order or "", hosts[-1]) in variables["ansible_play_batch"]
+
+
 def _members(variables: Mapping[str, Any], names: Sequence[str]) -> list[str]:
     groups = variables["groups"]
     return list(dict.fromkeys(str(host) for name in names for host in groups.get(name, [])))

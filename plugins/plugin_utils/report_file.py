@@ -12,6 +12,10 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+UNFINISHED = (
+    "The run is under way, or was cut short. A node whose state is changing or rolling_back "
+    "MAY HAVE NO SERVICES."
+)
 
 
 def problems(name: object) -> list[str]:
@@ -29,6 +33,27 @@ def write(name: object, report: Mapping[str, Any]) -> Path:
     whole = {"format": FORMAT, **report, "ended": moment(time.time())}
     draft.write_text(json.dumps(whole, indent=2) + "\n")
     return draft.replace(path)
+
+
+def write_all(hosts: Iterable[Mapping[str, Any]], report: Mapping[str, Any]) -> list[Path]:
+    """To each file that one of the hosts names."""
+    names = dict.fromkeys(it.get("report") for it in hosts)
+    return [write(name, report) for name in names if name and not problems(name)]
+
+
+def of_rollout(
+    run: Mapping[str, Any], hosts: Iterable[Mapping[str, Any]], check_mode: bool
+) -> dict[str, Any]:
+    """As it stands until the run has ended."""
+    return {
+        "playbook": {"switch": "switch_mode"}.get(run.get("job", ""), run.get("job")),
+        "check_mode": check_mode,
+        "failed": True,
+        "messages": [UNFINISHED],
+        "checks": run.get("findings", {"refusals": [], "warnings": []}),
+        "started": moment(run.get("started")),
+        "nodes": {it["name"]: node(it.get("ticket", {})) for it in hosts},
+    }
 
 
 def moment(seconds: float | None) -> str | None:

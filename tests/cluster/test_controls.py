@@ -80,7 +80,9 @@ def test_a_failure_before_touches_nothing_and_one_after_rolls_back(start, cluste
     assert "hunter2" not in report.read_text()
 
     variables = {"unproxy_after_batch": yaml_file(cluster, UNHEALTHY), "unproxy_mode": "nftables"}
+    variables["unproxy_pause"] = 5
     said = play(SWITCH, fails=True, unproxy_report=str(report), core="2.16", **variables)
+    assert "Pausing for" not in said
     assert "node2: unproxy_after_batch failed: unhealthy" in said
     assert (objects(cluster), marks(cluster)) == (start.objects, {})
     found = json.loads(report.read_text())
@@ -95,6 +97,21 @@ def test_a_host_that_is_lost_before_its_batch_stops_the_run(cluster, play):
     with unchanged(cluster):
         said = cluster.playbook(REMOVE, unproxy_before_batch=hook, unproxy_serial=2).stdout
     assert "node3: unproxy_before_batch did not finish" in said
+
+
+def test_a_run_that_loses_its_whole_batch_leaves_a_report(cluster, report):
+    cluster.install_replacement()
+    hook = yaml_file(cluster, {"set_fact": {"lab_host": "gone"}}, {"raw": "true"})
+    assert cluster.playbook(REMOVE, unproxy_after_batch=hook, unproxy_report=str(report)).returncode
+    found = json.loads(report.read_text())
+    states = [it["state"] for it in found["nodes"].values()]
+    assert (found["failed"], states) == (True, ["pending", "changing", "pending"])
+    assert "MAY HAVE NO SERVICES" in found["messages"][0]
+
+
+def test_the_audit_says_why_it_did_not_see_the_cluster(play):
+    said = play("unproxy.kube.audit", unproxy_context="misspelt")
+    assert re.search(r"\[api\] node1: .*misspelt", said)
 
 
 def test_the_audit_knows_a_nodes_primary_address(cluster, play):

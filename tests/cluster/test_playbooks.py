@@ -213,6 +213,17 @@ def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     assert (marks(cluster).keys(), pod_uids(cluster).keys()) == ({"node1", "node3"}, {"node2"})
 
 
+def test_a_play_of_ones_own_finishes_after_a_check_and_past_a_skipped_host(cluster, play):
+    cluster.install_replacement()
+    play(REMOVE, "--limit=node2")
+    every = {"hosts": "kube_node:kube_control_plane", "gather_facts": False}
+    check = every | {"tasks": [{"import_role": {"name": REMOVE, "tasks_from": "check"}}]}
+    role = {"role": REMOVE, "when": "inventory_hostname != 'node2'"}
+    change = every | {"order": "reverse_sorted", "serial": 1, "roles": [role]}
+    said = play(yaml_file(cluster, check, change))
+    assert (said.count("NODE "), objects(cluster).keys()) == (1, {KUBEADM_CONFIG})
+
+
 def test_the_modules_examples_run(start, cluster, play, tmp_path):
     cluster.install_replacement()
     files = [tools.ROOT / f"plugins/modules/kube_proxy_{name}.py" for name in ("switch", "remove")]
