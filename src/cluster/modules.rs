@@ -323,15 +323,15 @@ fn carry_out(mut plan: Plan, api: &Api, args: &Args, report: &mut Report) -> Res
     report.set("pending_nodes", &plan.pending);
     report.set("down_nodes", &plan.down);
     report.set("awaited_nodes", plan.awaited());
+    plan.findings
+        .warnings
+        .into_iter()
+        .for_each(|it| report.warn(it));
     if !plan.findings.refusals.is_empty() {
         let lines = plan.findings.refusals.iter();
         let lines: Vec<_> = lines.map(ToString::to_string).collect();
         bail!("refused, and nothing was changed: {}", lines.join(" "));
     }
-    plan.findings
-        .warnings
-        .into_iter()
-        .for_each(|it| report.warn(it));
     report.kept = plan.kept;
 
     let runner = Runner {
