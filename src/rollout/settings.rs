@@ -163,7 +163,7 @@ impl Settings {
             wait_timeout: args.seconds("unproxy_wait_timeout"),
             kubespray: args.flag_if_set("unproxy_kubespray"),
             inventory: Inventory(given.kubespray.clone()),
-            restart_agents: args.flag("unproxy_restart_agents"),
+            restart_agents: job == Job::Remove && args.flag("unproxy_restart_agents"),
             pause,
             drain: args
                 .flag("unproxy_drain")
@@ -175,6 +175,11 @@ impl Settings {
 
     pub fn checks(&self, check: Check) -> bool {
         !check.is_among(&self.skipped)
+    }
+
+    /// Whether something is done to the node between the checks and its change.
+    pub fn prepares(&self) -> bool {
+        self.before_batch || self.drain.is_some() || self.restart_agents
     }
 }
 

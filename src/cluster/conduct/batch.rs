@@ -157,7 +157,7 @@ impl Session<'_> {
                 Some(_) if job == Job::Restore => {}
                 Some(node) if cluster.progress(rollout, node).is_half_done() => {}
                 // The same may well happen to the next batch.
-                Some(node) if (!node.is_ready() || is_silent) && member.is_prepared(job) => {
+                Some(node) if (!node.is_ready() || is_silent) && member.is_prepared() => {
                     member.host.ticket.problem.get_or_insert(WENT_DOWN.into());
                 }
                 Some(node) if !node.is_ready() => member.settle(State::NotReady),
@@ -192,7 +192,7 @@ impl Session<'_> {
                     &mut findings,
                 );
             }
-            if member.settings.restart_agents && self.run.job == Job::Remove {
+            if member.settings.restart_agents {
                 let is_gone = |probe: &_| self.server.is_gone(probe, &member.settings.node);
                 let at_first = member.seen(Visit::Check, Visit::PeerCheck);
                 verdict::check_restart(at_first, before, is_gone, &mut findings);
@@ -266,11 +266,8 @@ const WENT_DOWN: &str = "it went down after the checks, perhaps by unproxy_befor
                          or its agent's restart";
 
 impl Member {
-    fn is_prepared(&self, job: Job) -> bool {
-        let settings = &self.settings;
-        let restarts = settings.restart_agents && job == Job::Remove;
-        self.host.ticket.change != Some(Change::HandOver)
-            && (settings.before_batch || settings.drain.is_some() || restarts)
+    fn is_prepared(&self) -> bool {
+        self.host.ticket.change != Some(Change::HandOver) && self.settings.prepares()
     }
 
     fn order_after_change(&self, run: &Run) -> Order {

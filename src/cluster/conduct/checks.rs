@@ -79,8 +79,7 @@ impl Session<'_> {
         for Member { host, settings } in self.members.iter_mut().filter(|it| it.is(State::Pending))
         {
             host.ticket.visits = vec![Visit::Before, Visit::PeerBefore];
-            self.run.prepares |=
-                settings.before_batch || settings.drain.is_some() || settings.restart_agents;
+            self.run.prepares |= settings.prepares();
         }
         Ok(())
     }

@@ -65,9 +65,7 @@ impl Session<'_> {
                 timeout,
             });
         }
-        let restarted = changing
-            .iter()
-            .filter(|it| it.0.restart_agents && self.run.job == Job::Remove);
+        let restarted = changing.iter().filter(|it| it.0.restart_agents);
         let stale = replacement::stale_pods(cluster, &restarted.map(|it| it.1).collect::<Vec<_>>());
         steps.extend((!stale.is_empty()).then_some(Step::Restart(stale)));
         steps
