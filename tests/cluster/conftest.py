@@ -45,6 +45,7 @@ def switch(cluster):
 def play(cluster):
     """Runs a playbook, and returns all that it printed."""
     cluster.await_kube_proxy("iptables")
+    cluster.await_deleted_services()
 
     def run(*words, fails=False, **variables):
         done = cluster.playbook(*words, **variables)

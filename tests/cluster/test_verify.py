@@ -10,7 +10,7 @@ import re
 import pytest
 
 from lab import dataplane, traffic
-from lab.api import eventually, path, path_of
+from lab.api import eventually, path
 from lab.baseline import Baseline, marks, pod_uids, unchanged
 from lab.cluster import Cluster
 from lab.control_plane import ADDRESS
@@ -158,8 +158,7 @@ def other_services(cluster):
         for name in OTHERS.keys() - {"dead", "syslog"}:
             eventually(f"{name} answers", lambda h=host, n=name: traffic.answers(h, OTHERS[n]))
     yield
-    for each in objects:
-        cluster.api.delete(path_of(each))
+    cluster.uninstall(objects)
 
 
 @pytest.mark.usefixtures("other_services")

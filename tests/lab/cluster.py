@@ -128,7 +128,7 @@ class Cluster:
     def state(self, host: Host) -> list[str]:
         """What the host has now, the stand-in dataplane aside."""
         show = '"$1" | sed -E "/^table ip6? stand-in/,/^}/d"'
-        return host.sh(show, nodes.SHOW_FIREWALL).splitlines()
+        return node_state.sort_service_rules(host.sh(show, nodes.SHOW_FIREWALL).splitlines())
 
     def register(
         self, name: str, address: str, labels: Object | None = None, address6: str = ""
@@ -184,6 +184,15 @@ class Cluster:
                 node_state.synced_mode(self.control.host, self.address(host)) == mode
                 for host in self.nodes
             ),
+        )
+
+    def await_deleted_services(self) -> None:
+        """kube-proxy syncs at most once a second, so a Service's iptables rules outlive it."""
+        listed = (it["metadata"] for it in self.api.items(path("Service", namespace="")))
+        existing = {f"{it['namespace']}/{it['name']}" for it in listed}
+        eventually(
+            "no node has a rule of a deleted Service",
+            lambda: all(node_state.services_in(self.state(it)) <= existing for it in self.nodes),
         )
 
     def install(self, manifests: list[Object]) -> None:

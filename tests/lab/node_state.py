@@ -1,5 +1,6 @@
 """A cluster node's own firewall, and the kube-proxy that runs there."""
 
+import itertools
 import os
 import re
 
@@ -33,6 +34,14 @@ OWN_IPV6_FIREWALL = """\
 COMMIT
 """
 
+# kube-proxy fills these from a Go map, so each sync may write their rules in another order.
+SERVICE_CHAINS = {
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-NODEPORTS",
+    "KUBE-PROXY-FIREWALL",
+    "KUBE-SERVICES",
+}
+
 
 def install_own_firewall(host: Host, backend: str) -> None:
     """Also makes `backend` the one that a kube-proxy on this host uses."""
@@ -47,6 +56,20 @@ def install_own_firewall(host: Host, backend: str) -> None:
     )
     host.run(f"iptables-{backend}-restore", input=OWN_FIREWALL)
     host.run(f"ip6tables-{backend}-restore", input=OWN_IPV6_FIREWALL)
+
+
+def sort_service_rules(firewall: list[str]) -> list[str]:
+    """Sorts the rules within `SERVICE_CHAINS`. All other lines keep their place."""
+    lines: list[str] = []
+    for words, group in itertools.groupby(firewall, lambda it: it.split()[:4]):
+        rules = list(group)
+        lines += sorted(rules) if SERVICE_CHAINS.intersection(words) else rules
+    return lines
+
+
+def services_in(firewall: list[str]) -> set[str]:
+    """Those that the comments of kube-proxy's iptables rules name, as `namespace/name`."""
+    return set(re.findall(r'-A KUBE-.* --comment "?([-\w]+/[-\w]+)', "\n".join(firewall)))
 
 
 def kube_proxy_pids(host: Host) -> list[int]:
