@@ -1,8 +1,10 @@
 """A small client for the lab's API server, usable from outside the lab's namespaces."""
 
+import contextlib
 import ctypes
 import http.client
 import json
+import queue
 import re
 import socket
 import ssl
@@ -18,6 +20,8 @@ Object = dict[str, Any]
 T = TypeVar("T")
 
 PORT = 6443
+# The API server closes a connection that has been idle for 90 s.
+LONGEST_IDLE_SECONDS = 30
 CLONE_NEWNET = 0x40000000
 WITHOUT_NAMESPACE = {"Node", "Namespace", "ClusterRole", "ClusterRoleBinding"}
 GROUPS = {
@@ -84,6 +88,8 @@ class Api:
     def __init__(self, host: Host, address: str, authority: Path, token: str) -> None:
         self.host, self.address, self.token = host, address, token
         self.tls = ssl.create_default_context(cafile=authority)
+        self._idle: queue.SimpleQueue[tuple[float, http.client.HTTPConnection]]
+        self._idle = queue.SimpleQueue()
 
     def open(
         self,
@@ -93,28 +99,31 @@ class Api:
         content_type: str = "",
         accept: str = "*/*",
     ) -> http.client.HTTPResponse:
-        connection = http.client.HTTPConnection(self.address, PORT)
-        with socket_on(self.host) as plain:
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            plain.connect((self.address, PORT))
-            connection.sock = self.tls.wrap_socket(plain, server_hostname=self.address)
-        headers = {
-            "Authorization": f"Bearer {self.token}",
-            "Content-Type": content_type or "application/json",
-            "Accept": accept,
-            "Connection": "close",
-        }
+        """On a connection of its own, for a reply that is read as it comes."""
+        connection = self._connect()
+        headers = self._headers(content_type) | {"Accept": accept, "Connection": "close"}
         connection.request(method, url, body, headers)
         return connection.getresponse()
+
+    def exchange(
+        self, method: str, url: str, body: bytes | None = None, content_type: str = ""
+    ) -> tuple[int, bytes]:
+        """Connections are kept, since a handshake costs several times what a request does."""
+        connection = self._idle_connection() or self._connect()
+        connection.request(method, url, body, self._headers(content_type))
+        reply = connection.getresponse()
+        content = reply.read()
+        if not reply.will_close:
+            self._idle.put((time.monotonic(), connection))
+        return reply.status, content
 
     def request(self, method: str, url: str, body: Object | None = None) -> Object:
         content_type = "application/merge-patch+json" if method == "PATCH" else ""
         data = None if body is None else json.dumps(body).encode()
-        with self.open(method, url, data, content_type) as reply:
-            text = reply.read().decode()
-        if reply.status >= 400:
-            raise ApiError(reply.status, f"{method} {url}: {text}")
-        answer: Object = json.loads(text)
+        status, content = self.exchange(method, url, data, content_type)
+        if status >= 400:
+            raise ApiError(status, f"{method} {url}: {content.decode()}")
+        answer: Object = json.loads(content)
         return answer
 
     def get(self, url: str) -> Object:
@@ -145,6 +154,32 @@ class Api:
                 return reply.status == 200
         except OSError:
             return False
+
+    def _connect(self) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(self.address, PORT)
+        # It would connect again from the machine's own network.
+        connection.auto_open = 0
+        with socket_on(self.host) as plain:
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            plain.connect((self.address, PORT))
+            connection.sock = self.tls.wrap_socket(plain, server_hostname=self.address)
+        return connection
+
+    def _idle_connection(self) -> http.client.HTTPConnection | None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                since, connection = self._idle.get_nowait()
+                if time.monotonic() - since < LONGEST_IDLE_SECONDS:
+                    return connection
+                connection.close()
+        return None
+
+    def _headers(self, content_type: str) -> dict[str, str]:
+        return {
+            "Authorization": f"Bearer {self.token}",
+            "Content-Type": content_type or "application/json",
+            "Accept": "*/*",
+        }
 
     def _unless_missing(self, method: str, url: str, body: Object | None = None) -> Object | None:
         try:

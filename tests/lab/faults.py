@@ -55,8 +55,7 @@ class Relay:
 
                 def forward(url: str) -> Reply:
                     kind = self.headers["Content-Type"]
-                    with cluster.api.open(self.command, url, body, kind) as reply:
-                        return reply.status, reply.read()
+                    return cluster.api.exchange(self.command, url, body, kind)
 
                 if reply := rule(Request(self.command, self.path, forward)):
                     with contextlib.suppress(OSError):
