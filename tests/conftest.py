@@ -1,3 +1,4 @@
+import inspect
 import os
 import platform
 import subprocess
@@ -6,6 +7,12 @@ import pytest
 
 from lab import tools
 from scripts import dist
+
+
+def pytest_itemcollected(item):
+    """A client counts a connection that is a second late as lost, so no other lab may compete."""
+    if "Client(" in inspect.getsource(item.function):
+        item.add_marker("alone")
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,7 @@ def assert_has_shape(found, fixture):
         assert_has_shape(found[0], fixture[0])
 
 
+@pytest.mark.smoke
 def test_group_vars_set_the_batches_and_the_report_tells_all(cluster, play, report):
     cluster.install_replacement()
     note = {"raw": "echo {{ inventory_hostname }} %s >>/run/order", "delegate_to": "control"}

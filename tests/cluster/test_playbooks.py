@@ -28,7 +28,9 @@ def is_purged(cluster, host):
     return cluster.state(host) == cluster.own_state(host)
 
 
-@pytest.mark.parametrize("scenario", ["remove", "restore", "switch_mode"])
+@pytest.mark.parametrize(
+    "scenario", ["remove", pytest.param("restore", marks=pytest.mark.smoke), "switch_mode"]
+)
 def test_molecule(installed, tmp_path, scenario):
     with Lab() as lab:
         env = tools.ansible_environment(installed)
@@ -143,6 +145,7 @@ def test_a_restored_kube_proxy_that_writes_no_rules_fails_the_run(start, cluster
     assert cluster.pods()["node2"]["spec"]["containers"][0]["image"] == f"mirror/{image}"
 
 
+@pytest.mark.smoke
 def test_a_broken_replacement_stops_at_the_first_node(start, cluster, play):
     cluster.install(replacements.cilium())
     before = pod_uids(cluster)

@@ -163,6 +163,7 @@ def test_a_batch_that_kubectl_undoes_fails_its_run_and_no_later_one(start, clust
     assert marks(cluster) == {"node3": "finished"}
 
 
+@pytest.mark.smoke
 def test_restore_takes_over_from_a_job_elsewhere_which_audit_shows(start, cluster, play):
     cluster.install_replacement()
     with killed_after_a_batch(cluster, REMOVE):

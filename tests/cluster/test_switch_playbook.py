@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import yaml
 
 from lab import traffic
@@ -23,6 +24,7 @@ def configure(cluster, **sections):
     cluster.api.patch(CONFIG_MAP, {"data": {"config.conf": yaml.safe_dump(whole)}})
 
 
+@pytest.mark.smoke
 def test_no_connection_fails_there_or_back_or_in_a_rollback(start, cluster, play):
     hosts = [*cluster.nodes[:2], cluster.pod(cluster.nodes[1])]
     clients = [traffic.Client(host, WEB_SERVICE) for host in hosts]
