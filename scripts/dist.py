@@ -48,7 +48,7 @@ def pack(binaries: dict[str, Path], output: Path) -> Path:
                 shutil.copy(built / binary, libexec)
                 for alias in aliases:
                     (libexec / alias).symlink_to(binary)
-        (stage / "libexec/THIRD-PARTY-LICENSES.txt").write_text(licences.notices())
+        (stage / "libexec/THIRD-PARTY-LICENSES.txt").write_text(licences.notices(binaries))
         galaxy = [str(tools.ansible("ansible-galaxy")), "collection", "build", "--force"]
         subprocess.run(
             [*galaxy, f"--output-path={output}", stage],
@@ -65,7 +65,9 @@ def check_size(path: Path, limit: int) -> None:
 
 
 def main() -> None:
+    # These two may refuse, which is better learnt before minutes of compiling.
     version.current()
+    licences.glibc_notices()
     binaries = {architecture: build.build(architecture) for architecture in cargo.ARCHITECTURES}
     for folder in binaries.values():
         check_size(folder / "rollout_node", LARGEST_NODE_MODULE)
