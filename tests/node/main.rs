@@ -1,7 +1,7 @@
 //! The node modules' real binaries on a real kernel, with the stock programs as the judge.
 //!
 //! Every test needs root, and makes its own network and mount namespace. Those marked `ignore`
-//! need Debian's kernel: `make test` runs them in QEMU guests.
+//! need Debian's kernel: `make test-all` runs them in QEMU guests.
 
 mod args;
 mod bare_kernel;
