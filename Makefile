@@ -140,14 +140,19 @@ node-guests:
 	$(IN_TURN) $(NODE_GUESTS)
 
 # A playbook or a guest leaves a core idle. The release is compiled there, and yields to the tests.
+# MEANWHILE names more targets for that core.
+WHEN_IDLE := chrt --idle 0 $(IN_TURN)
 test-beside-build: setup-cross
 	$(AT_ONCE) --keep-going test idle-build
 
 guests-beside-dist:
 	$(AT_ONCE) --keep-going node-guests idle-dist
 
-idle-build idle-dist: idle-%:
-	chrt --idle 0 $(IN_TURN) $*
+idle-build:
+	$(WHEN_IDLE) build
+
+idle-dist:
+	$(WHEN_IDLE) dist $(MEANWHILE)
 
 test-guest-6.1 test-guest-6.12: test-guest-%:
 	$(call IN_GUEST,--kernel $*) guest::
