@@ -58,8 +58,7 @@ pub fn plan<T>(members: Vec<Member<T>>) -> Vec<Vec<T>> {
     let (unverified, rest): (Vec<_>, _) = rest
         .into_iter()
         .partition(|it: &Member<T>| it.progress.is_half_done());
-    let first = (!first.is_empty()).then(|| first.into_iter().map(|it| it.item).collect());
-    first
+    cut(first.into_iter().map(|it| it.item).collect(), &[ALL])
         .into_iter()
         .chain(in_order(unverified))
         .chain(in_order(rest))

@@ -148,8 +148,8 @@ impl Findings {
     }
 
     pub fn extend(&mut self, other: Self) {
-        for it in other.refusals {
-            self.refuse(it.check, it.problem, it.remedy);
+        for refusal in other.refusals {
+            self.refuse(refusal.check, refusal.problem, refusal.remedy);
         }
         other.warnings.into_iter().for_each(|it| self.warn(it));
     }

@@ -23,10 +23,10 @@ impl Served {
         let (silent, dead): (Vec<_>, Vec<_>) = silent.partition(|Outcome { probe, .. }| {
             probe.target.required || self.0.contains(&anywhere(probe))
         });
-        let (excused, silent): (Vec<_>, Vec<_>) = silent.into_iter().partition(|it| {
-            let is_dns = it.probe.target.protocol == Protocol::Dns;
-            it.probe.needs_a_local_endpoint()
-                || it.probe.origin == Origin::Pod && is_pod_served && !is_dns
+        let (excused, silent): (Vec<_>, Vec<_>) = silent.into_iter().partition(|outcome| {
+            let is_dns = outcome.probe.target.protocol == Protocol::Dns;
+            outcome.probe.needs_a_local_endpoint()
+                || outcome.probe.origin == Origin::Pod && is_pod_served && !is_dns
         });
         verdict.problems.extend(describe(silent));
         let reasons = [
@@ -54,7 +54,7 @@ impl Served {
             |it: &Probe| is_dns(it) && it.target.service.starts_with("kube-system/");
         let has_system_dns = tried.iter().any(|it| is_system_dns(it));
         let is_dead = |wanted: &dyn Fn(&Probe) -> bool| {
-            tried.iter().any(|it| wanted(it)) && !self.0.iter().any(wanted)
+            tried.iter().any(|probe| wanted(probe)) && !self.0.iter().any(wanted)
         };
         let is_cluster_dns = |it: &Probe| is_system_dns(it) || is_dns(it) && !has_system_dns;
         let dns = match is_dead(&is_cluster_dns) {
@@ -82,8 +82,8 @@ fn anywhere(probe: &Probe) -> Probe {
 
 #[cfg(test)]
 mod tests {
-    use super::super::verdict::tests::{alone, probes, result};
     use super::*;
+    use crate::rollout::verdict::tests::{alone, probes, result};
 
     #[test]
     fn a_node_must_serve_what_another_does() {

@@ -40,10 +40,10 @@ pub fn obstacle_in_image<'a>(
         return Some(format!("its PATH lacks {FOLDER}"));
     }
     in_reach.push(FOLDER);
-    let is_in_the_way = |it: &&String| {
+    let is_in_the_way = |program: &&String| {
         in_reach
             .iter()
-            .any(|folder| Path::new(it).parent() == Some(Path::new(folder)))
+            .any(|folder| Path::new(program).parent() == Some(Path::new(folder)))
     };
     let found = programs.into_iter().find(is_in_the_way)?;
     Some(format!("its image has {found}"))

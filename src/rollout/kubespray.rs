@@ -49,7 +49,7 @@ impl Inventory {
             Some("kube-router") => self.flag("kube_router_run_service_proxy"),
             Some(_) => None,
         };
-        let skips = |name| self.word(name).map(|it| it.contains("addon/kube-proxy"));
+        let skips = |name| Some(self.word(name)?.contains("addon/kube-proxy"));
         let removes = skips("kubeadm_init_phases_skip").unwrap_or(
             [
                 self.flag("kube_proxy_remove"),

@@ -21,41 +21,45 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// For a Node's machine: the first of its ids that `host` has otherwise. A boot id changes
-    /// with each reboot, so it counts only where both were read at about the same time.
-    fn other_id(&self, host: &Self, with_boot_id: bool) -> Option<&'static str> {
+    /// For a Node's machine: the first of the ids that outlast a reboot which `host` has otherwise.
+    fn other_lasting_id(&self, host: &Self) -> Option<&'static str> {
         let ids = [
             ("machine id", &self.machine_id, &host.machine_id),
             ("system UUID", &self.system_uuid, &host.system_uuid),
-            ("boot id", &self.boot_id, &host.boot_id),
         ];
-        let differ = |own: &str, other: &str| {
-            !own.is_empty() && !other.is_empty() && !own.eq_ignore_ascii_case(other)
-        };
-        let mut compared = ids.into_iter().take(2 + usize::from(with_boot_id));
-        compared.find(|it| differ(it.1, it.2)).map(|it| it.0)
+        ids.iter().find(|it| differ(it.1, it.2)).map(|it| it.0)
+    }
+
+    /// The same with the boot id, which counts only where both were read at about the same time.
+    fn other_id(&self, host: &Self) -> Option<&'static str> {
+        let boot_id = differ(&self.boot_id, &host.boot_id).then_some("boot id");
+        self.other_lasting_id(host).or(boot_id)
     }
 
     /// For a Node's machine. This alone proves a match, whatever the other Nodes report.
     pub fn is(&self, host: &Self) -> bool {
-        self.other_id(host, true).is_none() && !self.addresses.is_disjoint(&host.addresses)
+        self.other_id(host).is_none() && !self.addresses.is_disjoint(&host.addresses)
     }
 
     /// For a Node's machine that `host` was proved to be, perhaps before a reboot.
     pub fn is_still(&self, host: &Self) -> bool {
         let is_same_boot = !host.boot_id.is_empty() && self.boot_id == host.boot_id;
-        self.other_id(host, false).is_none()
+        self.other_lasting_id(host).is_none()
             && (is_same_boot || !self.addresses.is_disjoint(&host.addresses))
     }
 
     /// For a Node's machine that is not `host`, in words.
     pub fn difference(&self, host: &Self) -> String {
-        match self.other_id(host, true) {
+        match self.other_id(host) {
             Some(id) => format!("kubelet reports another {id}"),
             None if self.addresses.is_empty() => "kubelet reports no address".into(),
             None => format!("it has none of {}", some_of(&self.addresses)),
         }
     }
+}
+
+fn differ(own: &str, other: &str) -> bool {
+    !own.is_empty() && !other.is_empty() && !own.eq_ignore_ascii_case(other)
 }
 
 /// The Nodes that are proved to be `host`. There is one, unless kubelet ran there under several names.
@@ -69,7 +73,7 @@ pub fn nodes_of<'a>(host: &Machine, nodes: &[(&'a str, Machine)]) -> Vec<&'a str
             if proved.is_empty()
                 && !node.machine_id.is_empty()
                 && node.machine_id == host.machine_id
-                && node.other_id(host, true).is_none() =>
+                && node.other_id(host).is_none() =>
         {
             vec![name]
         }

@@ -8,8 +8,8 @@ use super::lifecycle::State;
 use super::probe::{self, Origin};
 use super::run::{Host, Run};
 use super::settings::{Pause, Settings, TaskFiles};
-use super::some_of;
 use super::verdict::describe;
+use super::{listed, some_of};
 
 /// Without them, a switch that keeps its mode would be undone.
 pub const SAME_SETTINGS: &str = " with the same unproxy_proxy_config";
@@ -75,11 +75,10 @@ pub fn refusals(refusals: impl IntoIterator<Item = (String, Refusal)>) -> Vec<St
 
 /// What the run is about to do, to which cluster, and under which safeguards.
 pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String> {
-    let in_force = |title: &str, value: &dyn Fn(&Settings) -> String| {
+    let in_force = |title: &str, value: &dyn Fn(&Settings) -> Option<String>| {
         let mut by_value: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (host, settings) in hosts {
-            let value = Some(value(settings)).filter(|it| !it.is_empty());
-            let value = value.unwrap_or("none".into());
+            let value = value(settings).unwrap_or("none".into());
             by_value.entry(value).or_default().push(&host.name);
         }
         let each = by_value.iter().map(|(value, names)| match by_value.len() {
@@ -101,9 +100,9 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
     if run.operation.only_looks() {
         return lines;
     }
-    let is_set = |which| hosts.iter().any(|it| it.1.has(which));
+    let is_set = |which| hosts.iter().any(|(_, settings)| settings.has(which));
     for which in TaskFiles::ALL.into_iter().filter(|it| is_set(*it)) {
-        lines.push(in_force(which.variable(), &|it| some_of(it.files(which))));
+        lines.push(in_force(which.variable(), &|it| listed(it.files(which))));
     }
     if !is_set(TaskFiles::AfterBatch) {
         lines.push(
@@ -112,27 +111,33 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
                 .into(),
         );
     }
-    lines.push(in_force("Pause", &|it| match it.pause {
-        Some(Pause::Seconds(seconds)) => format!("{seconds} s"),
-        Some(Pause::Confirm) => "until you confirm".into(),
-        None => String::new(),
+    lines.push(in_force("Pause", &|settings| {
+        settings.pause.map(|pause| match pause {
+            Pause::Seconds(seconds) => format!("{seconds} s"),
+            Pause::Confirm => "until you confirm".into(),
+        })
     }));
-    lines.push(in_force("Drain", &|it| match it.drain {
-        Some(timeout) => format!("for up to {} s", timeout.as_secs()),
-        None => String::new(),
+    lines.push(in_force("Drain", &|settings| {
+        Some(format!("for up to {} s", settings.drain?.as_secs()))
     }));
-    lines.push(in_force("Skipped checks", &|it| it.skipped.join(", ")));
+    lines.push(in_force("Skipped checks", &|settings| {
+        (!settings.skipped.is_empty()).then(|| settings.skipped.join(", "))
+    }));
     lines
 }
 
 /// To follow what was done to these hosts.
 pub fn verdict<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> String {
-    let lacking = |origin| hosts.clone().filter(move |it| is_unverified(it, origin));
-    let without_pod = some_of(lacking(Some(Origin::Pod)).map(|it| &it.name));
-    match lacking(None).next() {
-        Some(_) => "but NOT VERIFIED".into(),
-        None if without_pod.is_empty() => "and Services answer".into(),
-        None => format!("and Services answer, but from no pod on {without_pod}"),
+    let lacking = |origin| {
+        hosts
+            .clone()
+            .filter(move |host| is_unverified(host, origin))
+    };
+    let without_pod = listed(lacking(Some(Origin::Pod)).map(|it| &it.name));
+    match (lacking(None).next(), without_pod) {
+        (Some(_), _) => "but NOT VERIFIED".into(),
+        (None, None) => "and Services answer".into(),
+        (None, Some(names)) => format!("and Services answer, but from no pod on {names}"),
     }
 }
 
@@ -140,8 +145,8 @@ pub fn verdict<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> String {
 pub fn reservations<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Vec<String> {
     let those = |state, wanted: &dyn Fn(&Host) -> bool| {
         let found = hosts.clone();
-        let found = found.filter(|it| it.spec.status.state == state && wanted(it));
-        some_of(found.map(|it| &it.name))
+        let found = found.filter(|host| host.spec.status.state == state && wanted(host));
+        listed(found.map(|host| &host.name))
     };
     let has_no_pod = |it: &Host| is_unverified(it, Some(Origin::Pod)) && !is_unverified(it, None);
     let lists = [
@@ -156,9 +161,9 @@ pub fn reservations<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Vec<St
         ),
         ("Not Ready", those(State::NotReady, &|_| true)),
     ];
-    let lists = lists.into_iter().filter(|it| !it.1.is_empty());
     lists
-        .map(|(what, hosts)| format!("{what}: {hosts}."))
+        .into_iter()
+        .filter_map(|(what, hosts)| Some(format!("{what}: {}.", hosts?)))
         .collect()
 }
 

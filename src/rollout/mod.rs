@@ -23,3 +23,9 @@ pub mod verdict;
 pub fn some_of(names: impl IntoIterator<Item: std::fmt::Display>) -> String {
     crate::ansible::sample(names, 10, ", ")
 }
+
+/// The same, where there may be none.
+pub fn listed(names: impl IntoIterator<Item: std::fmt::Display>) -> Option<String> {
+    let mut names = names.into_iter().peekable();
+    names.peek().is_some().then(|| some_of(names))
+}

@@ -8,8 +8,7 @@ use super::check::{Check, Findings};
 use super::operation::Operation;
 use super::progress::Change;
 use super::run::{NodeSpec, Run};
-use super::some_of;
-use super::{elsewhere, gapless};
+use super::{elsewhere, gapless, listed};
 use crate::ownership::Mode;
 
 #[derive(Debug, Default)]
@@ -130,9 +129,10 @@ fn check_start(facts: &Facts, mode: Mode, findings: &mut Findings) {
     }
     let foreign = facts.foreign_ipvs_services.iter();
     let exposed = foreign.filter(|it| mode == Mode::Nftables || !it.excluded);
-    let exposed = some_of(exposed.map(|it| &it.service));
+    let Some(exposed) = listed(exposed.map(|it| &it.service)) else {
+        return;
+    };
     match mode {
-        _ if exposed.is_empty() => {}
         Mode::Nftables => findings.refuse(
             Check::ForeignIpvs,
             format!(
@@ -167,8 +167,8 @@ fn check_image(process: &Process, mode: Mode, findings: &mut Findings) {
 
 #[cfg(test)]
 mod tests {
-    use super::super::progress::Progress;
     use super::*;
+    use crate::rollout::progress::Progress;
     use Mode::{Iptables, Ipvs, Nftables};
 
     fn node(running: Option<Mode>) -> Facts {
@@ -185,8 +185,14 @@ mod tests {
         }
     }
 
-    fn with_foreign(running: Option<Mode>, excluded: bool) -> Facts {
-        let service = "TCP 192.0.2.100:6443".into();
+    fn with_excluded(running: Option<Mode>) -> Facts {
+        let mut facts = with_foreign(running);
+        facts.foreign_ipvs_services[0].excluded = true;
+        facts
+    }
+
+    fn with_foreign(running: Option<Mode>) -> Facts {
+        let (service, excluded) = ("TCP 192.0.2.100:6443".into(), false);
         Facts {
             foreign_ipvs_services: vec![ForeignService { service, excluded }],
             ..node(running)
@@ -234,22 +240,17 @@ mod tests {
             (
                 Operation::Switch,
                 Ipvs,
-                &with_foreign(old, false),
+                &with_foreign(old),
                 vec![Check::ForeignIpvs],
             ),
-            (Operation::Switch, Ipvs, &with_foreign(old, true), vec![]),
+            (Operation::Switch, Ipvs, &with_excluded(old), vec![]),
             (
                 Operation::Switch,
                 Nftables,
-                &with_foreign(old, true),
+                &with_excluded(old),
                 vec![Check::ForeignIpvs],
             ),
-            (
-                Operation::Switch,
-                Iptables,
-                &with_foreign(old, false),
-                vec![],
-            ),
+            (Operation::Switch, Iptables, &with_foreign(old), vec![]),
             (Operation::Switch, Ipvs, &plain_kernel, vec![Check::Kernel]),
             (
                 Operation::Switch,
@@ -262,16 +263,16 @@ mod tests {
             (
                 Operation::Restore,
                 Ipvs,
-                &with_foreign(None, false),
+                &with_foreign(None),
                 vec![Check::ForeignIpvs],
             ),
             (
                 Operation::Restore,
                 Nftables,
-                &with_foreign(Some(Nftables), true),
+                &with_excluded(Some(Nftables)),
                 vec![],
             ),
-            (Operation::Remove, Ipvs, &with_foreign(old, false), vec![]),
+            (Operation::Remove, Ipvs, &with_foreign(old), vec![]),
             (Operation::Remove, Ipvs, &unit, vec![Check::Owner]),
         ] {
             let found = refused(facts, job, mode, Some(Change::Switch), Progress::Untouched);
@@ -281,7 +282,7 @@ mod tests {
 
     #[test]
     fn a_finished_node_is_checked_until_the_switch_has_ended() {
-        let facts = with_foreign(Some(Nftables), true);
+        let facts = with_excluded(Some(Nftables));
         let at = |progress| refused(&facts, Operation::Switch, Nftables, None, progress);
         assert_eq!(at(Progress::Finished), [Check::ForeignIpvs]);
         assert_eq!(at(Progress::Untouched), []);

@@ -117,6 +117,13 @@ impl TaskFiles {
     }
 }
 
+/// One item of `unproxy_probe`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProbeAddress {
+    ApiService,
+    Given(SocketAddr),
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub node: String,
@@ -127,9 +134,8 @@ pub struct Settings {
     pub backup: bool,
     /// Empty for the default.
     pub serial: Vec<Size>,
-    /// `None` stands for the `kubernetes` Service.
-    pub addresses: Vec<Option<SocketAddr>>,
-    pub node_port: u16,
+    pub addresses: Vec<ProbeAddress>,
+    pub node_port: Option<u16>,
     pub probe_from: Option<String>,
     pub attempts: u64,
     pub services: Choice,
@@ -184,7 +190,7 @@ impl Settings {
             backup: args.flag("unproxy_backup"),
             serial: list("serial").into_iter().flat_map(Size::parse).collect(),
             addresses: list("probe").into_iter().flat_map(address).collect(),
-            node_port: args.number("unproxy_probe_node_port") as u16,
+            node_port: Some(args.number("unproxy_probe_node_port") as u16).filter(|it| *it != 0),
             probe_from: text("probe_from").map(Into::into),
             attempts: args.number("unproxy_probe_attempts"),
             services,
@@ -221,10 +227,10 @@ impl Settings {
     }
 }
 
-fn address(word: &str) -> Result<Option<SocketAddr>, String> {
+fn address(word: &str) -> Result<ProbeAddress, String> {
     match word {
-        API_SERVICE => Ok(None),
-        _ => super::probe::parse_address(word).map(Some),
+        API_SERVICE => Ok(ProbeAddress::ApiService),
+        _ => super::probe::parse_address(word).map(ProbeAddress::Given),
     }
 }
 

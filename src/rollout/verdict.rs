@@ -8,7 +8,7 @@ use super::operation::Operation;
 use super::plugin::{HEALTHZ_PORT, Takeover};
 use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal, Target};
 use super::run::{NodeResult, NodeSpec, Run};
-use super::settings::Settings;
+use super::settings::{ProbeAddress, Settings};
 use super::some_of;
 
 /// All that is tried for a node: the operator's targets, then the sample.
@@ -22,11 +22,14 @@ pub fn probes(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
         required: true,
     };
     let addresses = settings.addresses.iter();
-    let addresses = addresses.filter_map(|it| it.or(run.api_service));
+    let addresses = addresses.filter_map(|address| match address {
+        ProbeAddress::ApiService => run.api_service,
+        ProbeAddress::Given(address) => Some(*address),
+    });
     let mut targets: Vec<_> = addresses
         .map(|it| given(it, AddressKind::Cluster))
         .collect();
-    if let (Some(own), port @ 1..) = (spec.addresses.first(), settings.node_port) {
+    if let (Some(own), Some(port)) = (spec.addresses.first(), settings.node_port) {
         let kind = match port {
             HEALTHZ_PORT => AddressKind::HealthCheck,
             _ => AddressKind::NodePort,
@@ -38,7 +41,7 @@ pub fn probes(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
     if let Some(own) = spec
         .addresses
         .first()
-        .filter(|_| is_handed_over && settings.node_port != HEALTHZ_PORT)
+        .filter(|_| is_handed_over && settings.node_port != Some(HEALTHZ_PORT))
     {
         targets.push(Target {
             required: false,
@@ -144,7 +147,7 @@ pub fn describe<'a>(silent: impl IntoIterator<Item = &'a Outcome>) -> Option<Str
             some_of(errors)
         )
     });
-    Some(Vec::from_iter(clauses).join("; ")).filter(|it| !it.is_empty())
+    clauses.reduce(|earlier, clause| format!("{earlier}; {clause}"))
 }
 
 /// Without an answer before the change, silence after it would mean nothing.
@@ -272,10 +275,10 @@ pub fn judge(
     };
     verdict.not_verified.clone_from(&own.probed.not_verified);
     let mut silent = Vec::new();
-    let is_given_and_silent = |it: &Outcome| {
-        it.error.is_some()
-            && it.probe.target.service.is_empty()
-            && it.probe.target.kind != AddressKind::HealthCheck
+    let is_given_and_silent = |Outcome { probe, error }: &Outcome| {
+        error.is_some()
+            && probe.target.service.is_empty()
+            && probe.target.kind != AddressKind::HealthCheck
     };
     let may_pass = !after.outcomes().any(is_given_and_silent);
     for outcome in after.outcomes() {
@@ -445,9 +448,9 @@ pub(super) mod tests {
     #[test]
     fn a_node_that_has_failed_waits_for_no_further_lookup() {
         let (after, mut asked) = (result("a", "gone b c d"), Vec::new());
-        let verdict = judge(&[], alone(&after), true, |it| {
-            asked.push(it.target.service.clone());
-            it.target.service == "gone"
+        let verdict = judge(&[], alone(&after), true, |probe| {
+            asked.push(probe.target.service.clone());
+            probe.target.service == "gone"
         });
         assert_eq!(
             (verdict.problems.len(), asked.join(" ")),

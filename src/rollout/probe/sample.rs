@@ -172,16 +172,17 @@ impl Choice {
                 .iter()
                 .copied()
                 .chain([address.target.address.port()]);
-            !is_skipped && !ports.any(|it| self.skipped_ports.contains(&it))
+            !is_skipped && !ports.any(|port| self.skipped_ports.contains(&port))
         })
     }
 
     /// Of one kind: one address each of so many Services, or all there are.
     fn pick<'a>(&self, mut addresses: Vec<&'a Address>) -> impl Iterator<Item = &'a Address> {
-        addresses.sort_by_key(|it| {
+        addresses.sort_by_key(|address| {
+            let target = &address.target;
             // With the policy Local, more endpoints answer on more nodes.
-            let reach = it.endpoints.filter(|_| it.target.local);
-            (Reverse(reach), &it.target.service, it.target.address)
+            let reach = address.endpoints.filter(|_| target.local);
+            (Reverse(reach), &target.service, target.address)
         });
         let (mut seen, takes_all) = (BTreeSet::new(), self.of_each_kind == usize::MAX);
         addresses.retain(|it| takes_all || seen.insert(&it.target.service));
@@ -206,7 +207,7 @@ fn is_name(word: &str) -> bool {
         !part.is_empty()
             && part
                 .bytes()
-                .all(|it| it.is_ascii_alphanumeric() || it == b'-')
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
     word.split_once('/')
         .is_some_and(|(namespace, name)| is_label(namespace) && is_label(name))
@@ -259,8 +260,8 @@ mod tests {
             ),
             service("d/web", &["10.0.0.7:80"], |it| it.endpoints = None),
             service("e/few", &["10.0.0.8:80"], |it| it.target.local = true),
-            service("f/many", &["10.0.0.9:80"], |it| {
-                (it.target.local, it.endpoints) = (true, Some(9));
+            service("f/many", &["10.0.0.9:80"], |address| {
+                (address.target.local, address.endpoints) = (true, Some(9));
             }),
             service("a/syslog", &[], |_| {}),
         ];
@@ -286,10 +287,10 @@ mod tests {
             ("a/empty, e/few", "", "1:443 2:53 3:80! 8:80"),
             ("1 c/web", "b/db", "1:443 2:53 6:80! 6:81! 7:80 9:80 6]:80!"),
         ] {
-            let short = |it: &Target| {
-                let address = it.address.to_string();
+            let short = |target: &Target| {
+                let address = target.address.to_string();
                 let end = address.replace("10.0.0.", "").replace("[fd00::", "");
-                end + if it.required { "!" } else { "" }
+                end + if target.required { "!" } else { "" }
             };
             let found: Vec<_> = sample(services, skipped)
                 .targets
