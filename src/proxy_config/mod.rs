@@ -2,6 +2,8 @@
 
 mod keys;
 mod overrides;
+#[cfg(feature = "cluster")]
+pub mod validation;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};

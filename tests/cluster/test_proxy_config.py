@@ -1,13 +1,29 @@
 """`unproxy_proxy_config` and a restore's mode, in the playbooks. kubelet is a stand-in."""
 
+import json
+
 import yaml
 
+from lab import tools
 from lab.baseline import CONFIG_MAP, marks, objects, unchanged
 from lab.node_state import synced_mode
 from lab.runs import RESTORE, SWITCH, yaml_file
 
 HAS_THE_MARK = "(iptables-nft-save; iptables-legacy-save; nft list ruleset) | grep -E '0x0*2000'"
 OTHER_BIT = {"unproxy_proxy_config": {"iptables": {"masqueradeBit": 13}}}
+
+
+def test_kube_proxy_itself_agrees_on_which_values_are_bad(cluster):
+    """With --write-config-to it ends after its validation."""
+    cases = yaml.safe_load((tools.ROOT / "tests/fixtures/proxy-config-values.yml").read_text())
+    kind = {"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration"}
+    host, flags = cluster.nodes[0], ["--config=/run/tried.json", "--write-config-to=/run/tried.out"]
+    found = {verdict: [] for verdict in cases}
+    for settings in cases["accepted"] + cases["rejected"]:
+        host.write("/run/tried.json", json.dumps(kind | settings))
+        done = host.run(tools.kubernetes("kube-proxy"), *flags, check=False, timeout=60)
+        found["rejected" if done.returncode else "accepted"].append(settings)
+    assert found == cases
 
 
 def test_settings_are_rolled_back_with_the_mode(start, cluster, play):
