@@ -161,6 +161,10 @@ impl Settings {
         let list = |name: &str| args.list(&format!("{PREFIX}{name}")).unwrap_or_default();
         let text = |name: &str| args.text(&format!("{PREFIX}{name}"));
         let services = Choice::parse(&list("probe_services"), &list("probe_skip_services"));
+        let services = services.map(|choice| match operation {
+            Operation::Verify => choice.with_cluster_ips(),
+            _ => choice,
+        });
         let services = services.map_err(|it| problems.push(it));
         let mut note = |name: &str, error: anyhow::Error| {
             problems.push(format!("{PREFIX}{name}: {error}"));
@@ -314,7 +318,7 @@ mod tests {
     #[test]
     fn values_read_as_people_give_them() {
         let serial = read("serial", json!("[1, '25%']")).unwrap();
-        assert_eq!(serial.serial, super::super::batches::DEFAULT);
+        assert_eq!(serial.serial, crate::rollout::batches::DEFAULT);
         assert_eq!(serial.node, "node1");
         assert_eq!(read("probe", json!("")).unwrap().addresses, []);
         assert_eq!(

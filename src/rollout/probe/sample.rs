@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AddressKind, Target};
+use super::{AddressKind, Origin, Probe, Protocol, Target};
 use crate::rollout::some_of;
 
 const DEFAULT_OF_EACH_KIND: usize = 2;
@@ -19,6 +20,8 @@ pub struct Choice {
     named: BTreeSet<String>,
     skipped: BTreeSet<String>,
     skipped_ports: BTreeSet<u16>,
+    /// With each address, the cluster IPs that lead to the same pods.
+    adds_cluster_ips: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +30,29 @@ pub struct Sample {
     pub not_verified: Vec<String>,
     /// Named, but there is no such Service.
     pub unknown: Vec<String>,
+    /// The sampled Services whose pods a NetworkPolicy may close to the nodes.
+    pub guarded: BTreeSet<String>,
+    /// For `verify`: the places in `targets` of those that lead to one port of one Service.
+    pub ways_to_the_same_pods: Vec<Vec<usize>>,
+}
+
+impl Sample {
+    /// A node always reaches its own pods, so such a Service answers on some nodes and not on
+    /// others. No policy is meant to keep the cluster's pods from DNS.
+    pub fn may_shut_out(&self, Probe { origin, target }: &Probe) -> bool {
+        self.guarded.contains(&target.service)
+            && target.kind != AddressKind::HealthCheck
+            && (*origin, target.protocol) != (Origin::Pod, Protocol::Dns)
+    }
+
+    /// Each way in, with a number that it shares with the other ways to the same pods.
+    pub fn same_pods(&self) -> impl Iterator<Item = ((SocketAddr, Protocol), usize)> {
+        let groups = self.ways_to_the_same_pods.iter().enumerate();
+        groups.flat_map(move |(number, places)| {
+            let targets = places.iter().map(|place| &self.targets[*place]);
+            targets.map(move |target| ((target.address, target.protocol), number))
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -36,6 +62,8 @@ pub struct Service {
     pub is_cluster_dns: bool,
     /// Its annotation leaves it out.
     pub declines: bool,
+    /// An ingress NetworkPolicy may apply to its pods.
+    pub is_guarded: bool,
     /// None if kube-proxy does not serve it.
     pub addresses: Vec<Address>,
     /// It has a port for SCTP, or for UDP that is not DNS.
@@ -81,6 +109,7 @@ impl Choice {
             named,
             skipped: BTreeSet::new(),
             skipped_ports: BTreeSet::new(),
+            adds_cluster_ips: false,
         };
         for word in words(skipped) {
             match word.parse() {
@@ -99,6 +128,14 @@ impl Choice {
             };
         }
         Ok(choice)
+    }
+
+    /// For `verify`, which has no earlier probes to tell a dead way in from dead pods.
+    pub fn with_cluster_ips(self) -> Self {
+        Self {
+            adds_cluster_ips: true,
+            ..self
+        }
     }
 
     pub fn wants_none(&self) -> bool {
@@ -133,13 +170,28 @@ impl Choice {
                     targets.insert(target);
                 } else if address.endpoints != Some(0) {
                     let kind = (target.address.is_ipv4(), target.protocol, target.kind);
-                    kinds.entry((kind, target.local)).or_default().push(address);
+                    let alike = kinds.entry((kind, target.local)).or_default();
+                    alike.push((service, address));
                 }
             }
         }
         for addresses in kinds.into_values() {
             targets.extend(self.pick(addresses).map(|it| it.target.clone()));
         }
+        let sampled = BTreeSet::from_iter(targets.iter().map(|it| it.service.clone()));
+        let sampled = services.iter().filter(|it| sampled.contains(&it.name));
+        let mut groups = Vec::new();
+        for service in sampled.clone().filter(|_| self.adds_cluster_ips) {
+            groups.extend(self.add_cluster_ips(service, &mut targets));
+        }
+        let targets = Vec::from_iter(targets);
+        let places = |group: Vec<Target>| {
+            let found = group.iter().flat_map(|way| targets.binary_search(way));
+            found.collect()
+        };
+        let mut ways_to_the_same_pods = Vec::from_iter(groups.into_iter().map(places));
+        ways_to_the_same_pods.sort();
+        let guarded = sampled.filter(|it| it.is_guarded);
 
         let is_wanted = |it: &&Service| self.of_each_kind > 0 || self.named.contains(&it.name);
         let silent = services
@@ -156,12 +208,35 @@ impl Choice {
         ];
         let lines = lines.into_iter().filter(|(names, _)| !names.is_empty());
         Sample {
-            targets: targets.into_iter().collect(),
+            targets,
+            guarded: guarded.map(|it| it.name.clone()).collect(),
+            ways_to_the_same_pods,
             not_verified: lines
                 .map(|(names, why)| format!("{}: {why}", some_of(names)))
                 .collect(),
             unknown: unknown.into_iter().collect(),
         }
+    }
+
+    /// Returns the targets of each of the Service's ports that has any.
+    fn add_cluster_ips(
+        &self,
+        service: &Service,
+        targets: &mut BTreeSet<Target>,
+    ) -> Vec<Vec<Target>> {
+        let mut by_port = BTreeMap::<_, Vec<_>>::new();
+        for address in self.allowed(service).filter(|it| it.endpoints != Some(0)) {
+            let port = (address.target.protocol, &address.ports);
+            by_port
+                .entry(port)
+                .or_default()
+                .push(address.target.clone());
+        }
+        let mut groups = Vec::from_iter(by_port.into_values());
+        groups.retain(|ways| ways.iter().any(|way| targets.contains(way)));
+        let ways = groups.iter().flatten();
+        targets.extend(ways.filter(|it| it.kind == AddressKind::Cluster).cloned());
+        groups
     }
 
     fn allowed<'a>(&self, service: &'a Service) -> impl Iterator<Item = &'a Address> {
@@ -177,16 +252,25 @@ impl Choice {
     }
 
     /// Of one kind: one address each of so many Services, or all there are.
-    fn pick<'a>(&self, mut addresses: Vec<&'a Address>) -> impl Iterator<Item = &'a Address> {
-        addresses.sort_by_key(|address| {
+    fn pick<'a>(
+        &self,
+        mut ways: Vec<(&Service, &'a Address)>,
+    ) -> impl Iterator<Item = &'a Address> {
+        ways.sort_by_key(|&(service, address)| {
             let target = &address.target;
-            // With the policy Local, more endpoints answer on more nodes.
+            // Without a NetworkPolicy it answers on more nodes. With the policy Local, more endpoints do.
             let reach = address.endpoints.filter(|_| target.local);
-            (Reverse(reach), &target.service, target.address)
+            (
+                service.is_guarded,
+                Reverse(reach),
+                &target.service,
+                target.address,
+            )
         });
         let (mut seen, takes_all) = (BTreeSet::new(), self.of_each_kind == usize::MAX);
-        addresses.retain(|it| takes_all || seen.insert(&it.target.service));
-        addresses.into_iter().take(self.of_each_kind)
+        ways.retain(|(_, address)| takes_all || seen.insert(&address.target.service));
+        let addresses = ways.into_iter().map(|(_, address)| address);
+        addresses.take(self.of_each_kind)
     }
 }
 
@@ -216,7 +300,6 @@ fn is_name(word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rollout::probe::Protocol;
 
     fn service(name: &str, addresses: &[&str], change: fn(&mut Address)) -> Service {
         let address = |text: &&str| {
@@ -241,6 +324,7 @@ mod tests {
             name: name.into(),
             is_cluster_dns: name == "z/dns",
             declines: name == "a/shy",
+            is_guarded: name == "a/guarded",
             addresses: addresses.iter().map(address).collect(),
             has_silent_ports: name == "a/syslog",
         }
@@ -303,6 +387,40 @@ mod tests {
                 "{services:?} without {skipped:?}"
             );
         }
+    }
+
+    #[test]
+    fn verify_gets_the_cluster_ips_of_each_sampled_port_and_prefers_unguarded_services() {
+        let ways = [
+            "10.0.0.2:80",
+            "[fd00::2]:80",
+            "0.0.0.0:30080",
+            "10.0.0.2:81",
+        ];
+        let with_node_port = service("c/web", &ways, |address| {
+            let port = address.target.address.port();
+            address.ports = vec![port % 30_000];
+            if port > 30_000 {
+                address.target.kind = AddressKind::NodePort;
+            }
+        });
+        let cluster = [
+            service("a/guarded", &["10.0.0.3:80"], |_| {}),
+            service("b/first", &["10.0.0.1:80"], |_| {}),
+            with_node_port,
+        ];
+        let choice = |amount| Choice::parse(&[amount], &[]).unwrap();
+        let sample = choice("1").with_cluster_ips().sample(&cluster);
+        let ways = sample
+            .same_pods()
+            .map(|((way, _), pods)| format!("{way}={pods}"));
+        assert_eq!(
+            some_of(ways),
+            "10.0.0.1:80=0, 10.0.0.2:80=1, [fd00::2]:80=1, 0.0.0.0:30080=1"
+        );
+        assert_eq!((sample.targets.len(), sample.guarded.len()), (4, 0));
+        assert_eq!(choice("1").sample(&cluster).targets.len(), 3);
+        assert_eq!(some_of(choice("3").sample(&cluster).guarded), "a/guarded");
     }
 
     #[test]
