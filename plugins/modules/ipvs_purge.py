@@ -48,12 +48,15 @@ removed:
   type: dict
   sample: {ipvs_services: 42}
 connections:
-  description: What became of the connections that were open through the removed IPVS services.
+  description: What became of the connections that were open through what was removed.
   returned: success, and after a failure that changed something
   type: dict
   contains:
-    carried:
+    kept:
       description: How many stay open, or in check mode would.
+      type: int
+    carried:
+      description: How many of those were handed from IPVS to netfilter.
       type: int
     lost:
       description: How many broke, or in check mode would.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
+_NO_CONNECTIONS = {"kept": 0, "carried": 0, "lost": 0}
 
 
 def problems(name: object) -> list[str]:
@@ -62,7 +63,7 @@ def node(entry: Mapping[str, Any], shared_settings: Mapping[str, Any]) -> dict[s
         "problems": status.get("problems", []),
         "removed": _sum(purge.get("removed") for purge in purges),
         "kept": list(kept.values()),
-        "connections": _sum(purge.get("connections") for purge in purges),
+        "connections": _sum([_NO_CONNECTIONS, *(purge.get("connections") for purge in purges)]),
         "backups": [file for purge in purges for file in purge.get("backups") or []],
         "started": moment(status.get("started")),
         "ended": moment(status.get("ended")),
@@ -87,7 +88,10 @@ def _probe(probe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sum(counts: Iterable[Mapping[str, int] | None]) -> dict[str, int]:
-    return dict(sum((Counter(each or {}) for each in counts), Counter()))
+    total: Counter[str] = Counter()
+    for each in counts:
+        total.update(each)
+    return dict(total)
 
 
 def _path(name: object) -> Path:

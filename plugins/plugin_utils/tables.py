@@ -66,8 +66,8 @@ def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
         notes.note(name, (f"not verified: {line}" for line in node["not_verified"]))
         if reason := (node["rehearsal"] or {}).get("reason"):
             notes.note(name, [f"not rehearsed: {reason}"])
-        if node["connections"]:
-            notes.note(name, [f"open connections: {_counts(node['connections'])}"])
+        if connections := +Counter(node["connections"]):
+            notes.note(name, [f"open connections: {_counts(connections)}"])
         if node["state"] == "done" and not node["verified"]:
             origins = "not verified"
         rows.append([name, state, origins, _counts(node["removed"]), str(kept or "-")])

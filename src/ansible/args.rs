@@ -44,7 +44,8 @@ impl Args {
             .filter(|key| !is_known(key))
             .take(MOST_PROBLEMS);
         let mut problems: Vec<_> = unknown.map(|key| unknown_option(module, key)).collect();
-        let mut read = |name: &str, kind: Kind, required: bool| {
+        let mut read = |name: &str, kind: Kind| {
+            let required = (module.options.iter()).any(|it| it.name == name && it.required);
             match coerce(kind, given.get(name).unwrap_or(&Value::Null)) {
                 Ok(Value::Null) if required => problems.push(format!("{name} is required")),
                 Ok(value) => return value,
@@ -52,29 +53,21 @@ impl Args {
             }
             Value::Null
         };
-        let check_mode = read("_ansible_check_mode", Kind::Bool, false) == true;
-        let diff = read("_ansible_diff", Kind::Bool, false) == true;
+        let check_mode = read("_ansible_check_mode", Kind::Bool) == true;
+        let diff = read("_ansible_diff", Kind::Bool) == true;
         let mut values = BTreeMap::new();
         for option in module.options {
-            let value = read(option.name, option.kind, option.required);
-            values.insert(
-                option.name,
-                if value.is_null() {
-                    default_value(option)
-                } else {
-                    value
-                },
-            );
+            let value = read(option.name, option.kind);
+            let given = Some(value).filter(|it| !it.is_null());
+            values.insert(option.name, given.unwrap_or_else(|| default_value(option)));
         }
-        (
-            Self {
-                check_mode,
-                diff,
-                values,
-                given,
-            },
-            problems,
-        )
+        let args = Self {
+            check_mode,
+            diff,
+            values,
+            given,
+        };
+        (args, problems)
     }
 
     /// An empty string counts as not set. This tells the two apart.
@@ -91,8 +84,9 @@ impl Args {
             .expect("a boolean option with a default")
     }
 
+    /// `None` also for a module without that option.
     pub fn flag_if_set(&self, name: &str) -> Option<bool> {
-        self.values[name].as_bool()
+        self.values.get(name)?.as_bool()
     }
 
     pub fn data<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -124,13 +118,8 @@ impl Args {
 
     /// `None` where the option is not set and has no default, which differs from an empty list.
     pub fn list(&self, name: &str) -> Option<Vec<&str>> {
-        Some(
-            self.values[name]
-                .as_array()?
-                .iter()
-                .filter_map(Value::as_str)
-                .collect(),
-        )
+        let items = self.values[name].as_array()?.iter();
+        Some(items.filter_map(Value::as_str).collect())
     }
 }
 

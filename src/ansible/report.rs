@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 const KEPT_BYTES: usize = 16 << 10;
@@ -11,7 +11,7 @@ const WARNING_BYTES: usize = 8 << 10;
 const DIFF_BYTES: usize = 20 << 10;
 
 /// Something that looked like kube-proxy's, and stayed.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kept {
     pub object: String,
     pub reason: String,

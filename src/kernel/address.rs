@@ -42,7 +42,7 @@ pub fn uplinks() -> Result<Values> {
                 (columns.get(device), columns.get(mask))
                 && !["lo", "*"].contains(name)
             {
-                names.push(Values::of_device(name.as_bytes(), false));
+                names.push(Values::of_device(name.as_bytes()));
             }
         }
     }

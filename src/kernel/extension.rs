@@ -102,7 +102,7 @@ fn read_tests(tests: &mut Vec<Test>, family: Family, name: &[u8], data: Data) ->
             true
         }
         b"state" => {
-            add(Test::any_bit(Word::State, data.u32(0)?), false);
+            tests.push(Test::any_bit(Word::State, data.u32(0)?));
             true
         }
         b"conntrack" => {

@@ -31,8 +31,8 @@ const ERROR_BUSY: i32 = 4100;
 pub fn list(wants_members: impl Fn(&IpSet) -> bool) -> Result<Vec<IpSet>> {
     let listed = Socket::ask_subsystem("ip_set", |mut socket| {
         let mut sets = Vec::new();
-        let headers = request(LIST, DUMP, |it| {
-            it.bytes(FLAGS | NLA_F_NET_BYTEORDER, &HEADERS_ONLY.to_be_bytes())
+        let headers = request(LIST, DUMP, |writer| {
+            writer.bytes(FLAGS | NLA_F_NET_BYTEORDER, &HEADERS_ONLY.to_be_bytes())
         });
         socket.query(&headers, |payload| {
             sets.push(decode_header(payload)?);

@@ -214,8 +214,8 @@ fn open() -> Result<(Socket, u16)> {
     const FAMILY_NAME: u16 = 2;
     let mut socket = Socket::open(SockProtocol::NetlinkGeneric)?;
     let mut kind = None;
-    let request = Requests::one(CONTROLLER, ACK, &GET_FAMILY, |it| {
-        it.string(FAMILY_NAME, "IPVS")
+    let request = Requests::one(CONTROLLER, ACK, &GET_FAMILY, |writer| {
+        writer.string(FAMILY_NAME, "IPVS")
     });
     socket.query(&request, |payload| {
         kind = Attributes::of_message(payload)?

@@ -19,8 +19,8 @@ impl Tracked {
             source: packet.source,
             destination: packet.destination,
         };
-        let request = Requests::one(GET, ACK, &netfilter_header(Some(ends.family())), |it| {
-            conntrack::encode_tuple(it, ORIGINAL_TUPLE, packet.protocol, ends);
+        let request = Requests::one(GET, ACK, &netfilter_header(Some(ends.family())), |writer| {
+            conntrack::encode_tuple(writer, ORIGINAL_TUPLE, packet.protocol, ends);
         });
         self.0.query(&request, |_| Ok(())).is_ok()
     }

@@ -105,10 +105,15 @@ impl Values {
         )
     }
 
-    /// The device of that name or, as a prefix, all whose names begin so.
-    pub fn of_device(name: &[u8], is_prefix: bool) -> Self {
+    pub fn of_device(name: &[u8]) -> Self {
+        Self::of_compared_name(&[name, &[0]].concat())
+    }
+
+    /// As netfilter compares devices' names: a whole one with its final zero, or else a prefix.
+    pub fn of_compared_name(bytes: &[u8]) -> Self {
+        let name = bytes.split(|it| *it == 0).next().unwrap_or_default();
         let padded = |filler| std::array::from_fn(|at| *name.get(at).unwrap_or(&filler));
-        let last = padded(if is_prefix { u8::MAX } else { 0 });
+        let last = padded(if name == bytes { u8::MAX } else { 0 });
         Self::between(u128::from_be_bytes(padded(0)), u128::from_be_bytes(last))
     }
 
@@ -205,8 +210,8 @@ mod tests {
             let (one, other) = (Values::from_iter(left), Values::from_iter(right));
             assert_eq!(one.complement().complement(), one);
             for number in (0..32).chain([u128::MAX]) {
-                let [in_one, in_other] =
-                    [left, right].map(|it| it.iter().any(|it| (it.0..=it.1).contains(&number)));
+                let [in_one, in_other] = [left, right]
+                    .map(|all| all.iter().any(|span| (span.0..=span.1).contains(&number)));
                 assert_eq!(one.and(&other).contains(number), in_one && in_other);
                 assert_eq!(one.without(&other).contains(number), in_one && !in_other);
                 assert_eq!(one.complement().contains(number), !in_one);

@@ -61,8 +61,8 @@ pub fn rules(
     let Some(mut ruleset) = ruleset else {
         return Ok(());
     };
-    let mut send = |empty_all_first| {
-        let (deletes, kinds) = nft_deletes(&node, plan, empty_all_first);
+    let mut send = |emptied| {
+        let (deletes, kinds) = nft_deletes(&node, plan, emptied);
         let mut done = 0;
         let outcome = ruleset.delete(&deletes, &mut |position| done = position + 1);
         for alike in kinds[..done].chunk_by(Option::eq) {
@@ -72,9 +72,9 @@ pub fn rules(
         }
         (outcome, done)
     };
-    let outcome = match send(false) {
+    let outcome = match send(Emptied::FixedChains) {
         // Someone put a jump in a per-Service chain that runs against the usual order.
-        (Err(error), 0) if error.is::<InUse>() && !plan.is_partial => send(true).0,
+        (Err(error), 0) if error.is::<InUse>() && !plan.is_partial => send(Emptied::AllChains).0,
         (outcome, _) => outcome,
     };
     // First, since dropping the ruleset waits for the kernel, which works meanwhile.
@@ -82,12 +82,17 @@ pub fn rules(
     outcome
 }
 
+enum Emptied {
+    FixedChains,
+    AllChains,
+}
+
 /// Each delete with the kind that it counts as. Per-Service chains go callers first, so that
 /// each takes its own rules along and nothing needs emptying.
 fn nft_deletes<'a>(
     node: &'a Node,
     plan: &Plan,
-    empty_all_first: bool,
+    emptied: Emptied,
 ) -> (Vec<Delete<'a>>, Vec<Option<&'static str>>) {
     let (mut deletes, mut kinds) = (Vec::new(), Vec::new());
     let mut add = |family, table, object, kind| {
@@ -116,10 +121,9 @@ fn nft_deletes<'a>(
                 Some(kind::of_rule_in(chain)),
             );
         }
-        let also = if empty_all_first {
-            doomed.service_chains.as_slice()
-        } else {
-            &[]
+        let also = match emptied {
+            Emptied::AllChains => doomed.service_chains.as_slice(),
+            Emptied::FixedChains => &[],
         };
         for chain in doomed.fixed_chains.iter().chain(also) {
             add(

@@ -8,12 +8,12 @@ use super::purge::Options;
 use super::retry::while_busy;
 use crate::ansible::Report;
 use crate::ownership::plan::Scope;
+use crate::ownership::summary::Connections;
 use crate::rollout::check::{Check, Findings};
 
 #[derive(Debug)]
 pub struct Forecast {
-    pub kept: usize,
-    pub lost: usize,
+    pub counts: Connections,
     /// A refusal where the node can keep none of IPVS's, and a warning for each other loss.
     pub findings: Findings,
 }
@@ -21,16 +21,18 @@ pub struct Forecast {
 /// Changes nothing, and needs no kube-proxy to end or to start first.
 pub fn forecast(options: &Options) -> Result<Forecast> {
     const REMEDY: &str = "Drain each batch with unproxy_drain, or skip this check";
-    let policy = &options.policy;
-    let (mut carry, mut notes, plan) = while_busy(options.patience, || {
-        let mut carry = Carry::new(policy, options.keeps_connections, true, options.patience);
+    let options = &options.preview();
+    let (mut carry, notes, plan) = while_busy(options.patience, || {
+        let mut carry = Carry::new(options);
         let mut notes = Report::default();
-        let (mut seen, plan) = look(policy, Scope::Both)?;
-        carry.keep_translated(&mut seen, &plan, options.flows, &mut notes)?;
+        let (mut seen, plan) = look(&options.policy, Scope::Both)?;
+        carry.keep_translated(&mut seen, &plan, &mut notes)?;
         Ok((carry, notes, plan))
     })?;
     let mut findings = Findings::default();
-    if let Err(error) = carry.hand_over(&plan, &mut notes) {
+    notes.warnings.iter().for_each(|it| findings.warn(it));
+    let mut losses = Report::default();
+    if let Err(error) = carry.hand_over(&plan, &mut losses) {
         let too_many: TooMany = error.downcast()?;
         carry.counts.lost += too_many.0;
         findings.refuse(
@@ -40,17 +42,16 @@ pub fn forecast(options: &Options) -> Result<Forecast> {
         );
     }
     if let Some(obstacle) = &carry.obstacle {
-        notes.warnings.retain(|it| !it.ends_with(obstacle));
         let problem = format!(
             "leaving IPVS mode would cut {} open connections, since {obstacle}",
             carry.counts.lost
         );
         findings.refuse(Check::Connections, problem, REMEDY);
+    } else {
+        losses.warnings.iter().for_each(|it| findings.warn(it));
     }
-    notes.warnings.iter().for_each(|it| findings.warn(it));
     Ok(Forecast {
-        kept: carry.counts.kept,
-        lost: carry.counts.lost,
+        counts: carry.counts,
         findings,
     })
 }

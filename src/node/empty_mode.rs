@@ -1,17 +1,13 @@
 //! Which mode a config with an empty `mode` stands for. That depends on kube-proxy's release.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use super::observe::{has_native_table, look};
 use super::proxy;
-use super::retry::while_busy;
+use super::retry::{PATIENCE, while_busy};
 use crate::ownership::plan::Scope;
 use crate::ownership::{Mode, Policy, survey};
 use crate::proxy_config::ProxyConfig;
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Only a running kube-proxy tells its release. Without one, as for an init container, the mode is
 /// iptables, unless that would remove nftables mode's rules and leave the node with none.

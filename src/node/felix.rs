@@ -1,12 +1,11 @@
 //! Waiting for Calico's Felix, which restarts with other rules when kube-proxy's mode changes.
 
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use super::observe::has_native_table;
-use super::retry::while_busy;
+use super::retry::{poll, while_busy};
 use super::{carry, nft_chains};
 use crate::kernel::link::Links;
 use crate::kernel::nftables::Ruleset;
@@ -14,6 +13,7 @@ use crate::kernel::process;
 use crate::kernel::xtables::{self, LegacyTable};
 use crate::model::{Backend, Chain, Family, Table};
 use crate::ownership::catalog;
+use crate::rollout::plugin::Traits;
 
 const NATIVE_TABLE: &str = "calico";
 /// In its own table, these have a prefix. The eBPF data plane has neither.
@@ -27,10 +27,16 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(120);
 /// A Felix that is starting just as the device goes never notices, and keeps that support. It harms
 /// no other mode, so its end is awaited only briefly, and fails no node.
 const HARMLESS_WAIT: Duration = Duration::from_secs(30);
-const IPVS_OFF: &str = "turned its support for IPVS off";
-const PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-pub type Wait = fn(follows_backend: bool, patience: Duration) -> Result<Option<String>>;
+pub type Wait = fn(&Traits, patience: Duration) -> Result<Option<String>>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Pending {
+    Backend,
+    IpvsOn,
+    IpvsOff,
+}
 
 /// Felix's IPv4 rules in one table.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +55,7 @@ struct Wanted {
 
 /// Felix turns its IPVS support on when kube-proxy's device appears, and until then misapplies
 /// network policies to what IPVS serves. The support harms no other mode, so the device goes first.
-pub fn prepare_for_ipvs(follows_backend: bool, patience: Duration) -> Result<Option<String>> {
+pub fn prepare_for_ipvs(plugin: &Traits, patience: Duration) -> Result<Option<String>> {
     if while_busy(patience, rules)?.is_empty() || !is_running()? {
         return Ok(None);
     }
@@ -60,16 +66,16 @@ pub fn prepare_for_ipvs(follows_backend: bool, patience: Duration) -> Result<Opt
     // Felix takes each local route on another device for an address of the host, and applies no
     // pod's ingress policy to what IPVS serves there.
     carry::replace_routes(&links, device)?;
-    settle(follows_backend, patience)
+    settle(plugin, patience)
 }
 
 /// Returns once Felix's rules fit what kube-proxy has on the node now, or with what is amiss.
-pub fn settle(follows_backend: bool, patience: Duration) -> Result<Option<String>> {
+pub fn settle(plugin: &Traits, patience: Duration) -> Result<Option<String>> {
     let patience = patience.max(LEAST_PATIENCE);
     let (start, mut last_seen) = (Instant::now(), Instant::now());
-    loop {
+    let look = || -> Result<_> {
         let wanted = Wanted {
-            is_native: follows_backend
+            is_native: (plugin.follows_kube_proxys_backend)
                 .then(|| while_busy(patience, has_native_table))
                 .transpose()?,
             supports_ipvs: Links::open()?.find(catalog::IPVS_LINK)?.is_some(),
@@ -80,36 +86,42 @@ pub fn settle(follows_backend: bool, patience: Duration) -> Result<Option<String
         };
         if is_running()? {
             last_seen = Instant::now();
-        } else if last_seen.elapsed() >= LONGEST_RESTART {
-            return Ok(None);
         }
-        if pending == IPVS_OFF && start.elapsed() >= HARMLESS_WAIT {
-            return Ok(None);
-        }
-        if start.elapsed() >= patience {
-            let seconds = patience.as_secs();
-            return Ok(Some(format!(
-                "Calico's Felix has not {pending} after {seconds} s; see its log"
-            )));
-        }
-        sleep(PAUSE);
-    }
+        let is_harmless = pending == Pending::IpvsOff && start.elapsed() >= HARMLESS_WAIT;
+        Ok((!is_harmless && last_seen.elapsed() < LONGEST_RESTART).then_some(pending))
+    };
+    let undone = match poll(patience, LONGEST_PAUSE, look, |it| {
+        !matches!(it, Ok(Some(_)))
+    })? {
+        None => return Ok(None),
+        Some(Pending::Backend) => "moved its rules to kube-proxy's backend",
+        Some(Pending::IpvsOn) => "turned its support for IPVS on",
+        Some(Pending::IpvsOff) => "turned its support for IPVS off",
+    };
+    let seconds = patience.as_secs();
+    Ok(Some(format!(
+        "Calico's Felix has not {undone} after {seconds} s; see its log"
+    )))
 }
 
 /// A table that does not fit may be a leftover on a backend that Felix no longer uses.
-fn pending(found: &[Rules], wanted: Wanted) -> Option<&'static str> {
-    let is_in_use = |it: &&Rules| wanted.is_native.is_none_or(|native| it.is_native == native);
+fn pending(found: &[Rules], wanted: Wanted) -> Option<Pending> {
+    let is_in_use = |rules: &&Rules| {
+        wanted
+            .is_native
+            .is_none_or(|native| rules.is_native == native)
+    };
     let mut in_use = found.iter().filter(is_in_use).peekable();
     if found.is_empty() {
         None
     } else if in_use.peek().is_none() {
-        Some("moved its rules to kube-proxy's backend")
+        Some(Pending::Backend)
     } else if in_use.any(|it| it.supports_ipvs == wanted.supports_ipvs) {
         None
     } else if wanted.supports_ipvs {
-        Some("turned its support for IPVS on")
+        Some(Pending::IpvsOn)
     } else {
-        Some(IPVS_OFF)
+        Some(Pending::IpvsOff)
     }
 }
 
@@ -137,9 +149,9 @@ fn rules() -> Result<Vec<Rules>> {
     }
     let has = |chains: &[Chain], name| chains.iter().any(|it| it.name.ends_with(name));
     let calicos = tables.iter().filter(|it| has(&it.chains, FORWARD_CHAIN));
-    let rules = calicos.map(|it| Rules {
-        is_native: it.name == NATIVE_TABLE,
-        supports_ipvs: has(&it.chains, IPVS_CHAIN),
+    let rules = calicos.map(|table| Rules {
+        is_native: table.name == NATIVE_TABLE,
+        supports_ipvs: has(&table.chains, IPVS_CHAIN),
     });
     Ok(rules.collect())
 }
@@ -150,33 +162,29 @@ mod tests {
 
     #[test]
     fn felix_is_ready_when_the_table_that_it_should_use_fits_the_device() {
-        let rules = |is_native, supports_ipvs| Rules {
-            is_native,
-            supports_ipvs,
+        let old = Rules {
+            is_native: false,
+            supports_ipvs: true,
         };
-        let (old, native) = (rules(false, true), rules(true, false));
+        let native = Rules {
+            is_native: true,
+            supports_ipvs: false,
+        };
         for (found, is_native, supports_ipvs, awaited) in [
-            (&[][..], Some(true), true, ""),
-            (&[old], None, true, ""),
-            (&[old], None, false, "IPVS off"),
-            (&[native], None, true, "IPVS on"),
-            (&[old], Some(true), true, "kube-proxy's backend"),
-            (&[old, native], Some(true), true, "IPVS on"),
-            (&[old, native], Some(true), false, ""),
-            (&[old, native], None, false, ""),
+            (&[][..], Some(true), true, None),
+            (&[old], None, true, None),
+            (&[old], None, false, Some(Pending::IpvsOff)),
+            (&[native], None, true, Some(Pending::IpvsOn)),
+            (&[old], Some(true), true, Some(Pending::Backend)),
+            (&[old, native], Some(true), true, Some(Pending::IpvsOn)),
+            (&[old, native], Some(true), false, None),
+            (&[old, native], None, false, None),
         ] {
-            let said = pending(
-                found,
-                Wanted {
-                    is_native,
-                    supports_ipvs,
-                },
-            )
-            .unwrap_or_default();
-            assert!(
-                said.ends_with(awaited) && said.is_empty() == awaited.is_empty(),
-                "{found:?}: {said}"
-            );
+            let wanted = Wanted {
+                is_native,
+                supports_ipvs,
+            };
+            assert_eq!(pending(found, wanted), awaited, "{found:?}");
         }
     }
 }

@@ -4,15 +4,14 @@
 //! are. So the frontends are written down first. The journal also carries them from one purge to
 //! the other. It lives in `/run`, and like the flows it ends with a reboot.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::describe::{kind, section};
 use super::observe::look;
+use super::purge::Options;
 use super::records;
-use super::retry::while_busy;
+use super::retry::{PATIENCE, while_busy};
 use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Flow};
 use crate::kernel::modules;
@@ -44,7 +43,7 @@ pub struct Journal {
 
 impl Journal {
     /// `choice` is `None` for `ipvs_purge`, which has no say in it.
-    pub fn open(choice: Option<FlowChoice>, check_mode: bool, report: &mut Report) -> Result<Self> {
+    pub fn open(choice: Option<FlowChoice>, options: &Options, report: &mut Report) -> Self {
         let stored = match JOURNAL.read::<Entries>() {
             Ok(found) => Some(found.unwrap_or_default()),
             Err(error) => {
@@ -54,11 +53,11 @@ impl Journal {
         };
         let mut entries = stored.clone().unwrap_or_default();
         entries.conntrack = choice.or(entries.conntrack);
-        Ok(Self {
+        Self {
             entries,
             stored,
-            check_mode,
-        })
+            check_mode: options.check_mode,
+        }
     }
 
     pub fn remembered(&self) -> Frontends {
@@ -148,7 +147,6 @@ impl Journal {
 /// Deletes the flows that began while nothing served their Service, and that the kept mode serves
 /// now. Conntrack remembers that their first packet was not translated, so every retry would hang.
 pub fn release_stuck(policy: &Policy) -> Result<usize> {
-    const PATIENCE: Duration = Duration::from_secs(30);
     if conntrack::is_empty()? {
         return Ok(0);
     }

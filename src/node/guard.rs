@@ -1,17 +1,13 @@
 //! Refusing to purge under the feet of a program that would write it all again, or needs it.
 
-use std::time::Duration;
-
 use anyhow::{Result, bail};
 
 use super::observe::look;
 use super::proxy::{self, Proxy};
-use super::retry::while_busy;
+use super::retry::{PATIENCE, while_busy};
 use crate::kernel::Busy;
 use crate::ownership::plan::Scope;
 use crate::ownership::{Policy, survey};
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// `Busy` while kube-proxy, or a kubelet whose chains are to go, is in the way.
 pub fn check(policy: &Policy, force: bool) -> Result<()> {

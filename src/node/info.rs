@@ -1,20 +1,18 @@
 //! `kube_proxy_info`: what is on a node, without changing it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::carry::Carry;
 use super::flows::Journal;
-use super::observe::look_at_firewalls_too;
-use super::options::{
-    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_CONNECTIONS, KEEP_MODE, KUBELET, SERVICE_CIDRS,
-    SHARED_CIDRS,
-};
+use super::hazards::Given;
+use super::observe::{Observation, look_at_firewalls_too};
+use super::options::{self, *};
 use super::proxy::{Proxy, Status};
-use super::retry::while_busy;
+use super::purge::Options;
+use super::retry::{PATIENCE, while_busy};
 use super::saved::SavedRules;
 use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
@@ -24,10 +22,8 @@ use crate::ownership::firewall::Site;
 use crate::ownership::plan::Plan;
 use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, accepts, catalog, survey};
-use crate::proxy_config::ProxyConfig;
 use crate::rollout::node_checks::{Facts, ForeignService, Process};
 
-const PATIENCE: Duration = Duration::from_secs(30);
 const MOST_SERVICES_LISTED: usize = 100;
 
 pub const MODULE: Module = Module {
@@ -44,7 +40,7 @@ pub const MODULE: Module = Module {
         hazards::NODE_ADDRESSES,
         hazards::POD_CIDRS,
         hazards::KUBELET_VERSION,
-        hazards::SAVED_RULES,
+        SAVED_RULES,
         Opt::new(
             "probe",
             Kind::List(|it| probe::parse_target(it).map(drop)),
@@ -84,7 +80,35 @@ pub const MODULE: Module = Module {
 };
 
 pub fn run(args: &Args, report: &mut Report) -> Result<()> {
-    let facts = facts(args, None, report)?;
+    let options = Options {
+        policy: options::policy(args)?,
+        patience: PATIENCE,
+        keeps_connections: args.flag(KEEP_CONNECTIONS.name),
+        edits_saved_rules: args.text(SAVED_RULES.name) == Some("purge"),
+        ..Options::default()
+    };
+    answer(args, &options, report).map_err(explain_privileges)
+}
+
+fn answer(args: &Args, options: &Options, report: &mut Report) -> Result<()> {
+    let (seen, plan) = while_busy(PATIENCE, || look_at_firewalls_too(&options.policy))?;
+    let (node, policy) = (&seen.node, &options.policy);
+    let facts = facts(&seen, &plan, options, &Given::in_args(args), report)?;
+    let (modes, backends) = survey::modes_and_backends(node, &plan);
+    report.set("modes", modes);
+    report.set("backends", backends);
+    report.set("sysctls", sysctls()?);
+    let relied_on = node
+        .tables
+        .iter()
+        .zip(&plan.tables)
+        .flat_map(|(table, doomed)| {
+            accepts::relied_on(node, table, |chain| doomed.disconnects(table, chain))
+        });
+    report.set("relies_on_accept_rules", relied_on.collect::<Vec<_>>());
+    let probes = probes(args, node, &plan, policy);
+    report.set("reachable", probes.iter().all(|probe| probe["ok"] == true));
+    report.set("probes", probes);
     report.set("found", facts.found);
     report.set("clean", facts.clean);
     report.set("running", !facts.processes.is_empty());
@@ -96,40 +120,28 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// What a rollout's checks go by. The rest of the module's result, with `kept` and the warnings,
-/// goes to `report`. `wanted` is kube-proxy's config as a switch will leave it.
-pub fn facts(args: &Args, wanted: Option<&ProxyConfig>, report: &mut Report) -> Result<Facts> {
-    let policy = options::policy(args, args.flag(KUBELET.name))?;
-    gather(args, &policy, wanted, report).map_err(explain_privileges)
-}
-
-fn gather(
-    args: &Args,
-    policy: &Policy,
-    wanted: Option<&ProxyConfig>,
+/// What a rollout's checks go by. `report` gets the message, `kept` and the warnings.
+pub fn facts(
+    seen: &Observation,
+    plan: &Plan,
+    options: &Options,
+    given: &Given,
     report: &mut Report,
 ) -> Result<Facts> {
-    let (seen, plan) = while_busy(PATIENCE, || look_at_firewalls_too(policy))?;
-    let node = &seen.node;
+    let (node, policy, options) = (&seen.node, &options.policy, &options.preview());
     add_notes(report, &plan.notes);
-    let remembered = Journal::open(None, true, report)?.remembered();
-    SavedRules::find(
-        &Known {
-            node,
-            policy,
-            plan: &plan,
-            site: &Site::of(node),
-            remembered,
-        },
-        |_| true,
-        report,
-    )
-    .warn(report);
+    let known = Known {
+        node,
+        policy,
+        plan,
+        site: &Site::of(node),
+        remembered: Journal::open(None, options, report).remembered(),
+    };
+    SavedRules::find(&known, |_| true, report).warn(report);
 
     let mut tally = Report::default();
-    describe::count(node, &plan, &mut tally);
-    let keeps_connections = args.flag(KEEP_CONNECTIONS.name);
-    let unneeded = Carry::new(policy, keeps_connections, true, PATIENCE).tidy(report)?;
+    describe::count(node, plan, &mut tally);
+    let unneeded = Carry::new(options).tidy(report)?;
     unneeded.count(&mut tally);
     let mut proxies = Vec::new();
     for proxy in proxy::running()? {
@@ -144,36 +156,14 @@ fn gather(
     let found = describe::summary(&tally).unwrap_or("nothing".into());
     report.msg = format!("kube-proxy {running} here, and a purge would remove {found}.");
 
-    let (modes, backends) = survey::modes_and_backends(node, &plan);
-    report.set(
-        "modes",
-        modes.into_iter().map(Mode::name).collect::<Vec<_>>(),
-    );
-    report.set(
-        "backends",
-        backends.into_iter().map(|it| it.name()).collect::<Vec<_>>(),
-    );
-    report.set("sysctls", sysctls()?);
-    let relied_on = node
-        .tables
-        .iter()
-        .zip(&plan.tables)
-        .flat_map(|(table, doomed)| {
-            accepts::relied_on(node, table, |chain| doomed.disconnects(table, chain))
-        });
-    report.set("relies_on_accept_rules", relied_on.collect::<Vec<_>>());
-    let hazards = hazards::find(args, node, &proxies, wanted)?;
-
-    let probes = probes(args, node, &plan, policy);
-    report.set("reachable", probes.iter().all(|probe| probe["ok"] == true));
-    report.set("probes", probes);
+    let hazards = hazards::find(node, &proxies, options, given)?;
     Ok(Facts {
         found: tally.removed.unwrap_or_default(),
         clean: plan.is_empty() && unneeded.is_empty(),
         processes,
         kernel: modules::release(),
         supported_modes: supported_modes(seen.ruleset.is_some()),
-        foreign_ipvs_services: foreign_services(node, &plan, policy),
+        foreign_ipvs_services: foreign_services(node, plan, policy),
         hazards: hazards
             .into_iter()
             .map(|(change, it)| (change.into(), it))

@@ -6,7 +6,6 @@ mod cni;
 pub mod connections;
 mod describe;
 pub mod detach;
-mod detached;
 mod empty_mode;
 mod endpoints;
 mod felix;
@@ -44,12 +43,8 @@ fn explain_privileges(error: anyhow::Error) -> anyhow::Error {
 }
 
 fn add_notes(report: &mut Report, notes: &Notes) {
-    notes
-        .kept
-        .iter()
-        .for_each(|(object, reason)| report.keep(object, reason));
-    notes
-        .warnings
-        .iter()
-        .for_each(|warning| report.warn(warning));
+    for (object, reason) in &notes.kept {
+        report.keep(object, reason);
+    }
+    notes.warnings.iter().for_each(|it| report.warn(it));
 }

@@ -32,7 +32,7 @@ pub fn find(ruleset: &mut Ruleset, tables: &mut [Table], wanted: Wanted) -> Resu
         starts: &starts,
         interest: match wanted {
             Wanted::Entrances => {
-                |it| catalog::per_service_rank(it).map_or(Interest::All, |_| Interest::Name)
+                |name| catalog::per_service_rank(name).map_or(Interest::All, |_| Interest::Name)
             }
             _ => interest,
         },

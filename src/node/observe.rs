@@ -1,13 +1,12 @@
 //! One look at the node. It reads no more than the plan needs.
 
 use std::collections::HashMap;
-use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::nft_chains::Wanted;
-use super::retry::while_busy;
+use super::retry::{PATIENCE, poll, while_busy};
 use super::{cni, nft_chains};
 use crate::kernel::link::Links;
 use crate::kernel::nftables::{Ruleset, TableHeader};
@@ -66,7 +65,6 @@ pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
 
 /// Each pod that starts or ends can interrupt the listing.
 pub fn addresses() -> Result<Vec<Address>> {
-    const PATIENCE: Duration = Duration::from_secs(30);
     while_busy(PATIENCE, address::list).context("cannot list the addresses")
 }
 
@@ -77,16 +75,14 @@ pub fn has_native_table() -> Result<bool> {
 }
 
 fn look_until_settled(policy: &Policy, scope: Scope, depth: Depth) -> Result<(Observation, Plan)> {
-    let mut pauses = [20, 80, 300, 600].into_iter().map(Duration::from_millis);
-    loop {
+    const SECOND: Duration = Duration::from_secs(1);
+    let look = || {
         let seen = observe(policy, scope, depth)?;
         let plan = Plan::new(&seen.node, policy, scope);
-        let Some(pause) = pauses.next().filter(|_| plan.has_unseen_users) else {
-            return Ok((seen, plan));
-        };
-        drop(seen);
-        sleep(pause);
-    }
+        Ok((seen, plan))
+    };
+    let is_final = |it: &Result<(_, Plan)>| !matches!(it, Ok((_, plan)) if plan.has_unseen_users);
+    poll(SECOND, SECOND, look, is_final)
 }
 
 fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
@@ -123,8 +119,7 @@ fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
     for link in node.addresses.iter().map(|it| it.link) {
         node.devices.entry(link).or_insert_with(|| {
             let name = address::device_name(link);
-            name.map(|it| Values::of_device(&it, false))
-                .unwrap_or_default()
+            name.map(|it| Values::of_device(&it)).unwrap_or_default()
         });
     }
     node.routes_localnet = sysctl::read(catalog::ROUTE_LOCALNET)?.is_some_and(|value| value != "0");
@@ -203,14 +198,14 @@ impl Reader<'_> {
             .into_iter()
             .flat_map(|it| [(it, false), (it, true)])
         {
-            let is_wanted = |it: &&TableHeader| {
-                let is_firewall = self.reads_firewalls && !it.is_dormant && !is_native(it);
-                (it.family, it.is_inet) == (family, is_inet)
-                    && (is_shared(it.is_inet, &it.name) || is_firewall)
+            let is_wanted = |header: &&TableHeader| {
+                let is_firewall = self.reads_firewalls && !header.is_dormant && !is_native(header);
+                (header.family, header.is_inet) == (family, is_inet)
+                    && (is_shared(header.is_inet, &header.name) || is_firewall)
             };
-            let table = |it: &TableHeader| Table {
+            let table = |header: &TableHeader| Table {
                 is_inet,
-                ..Table::new(Backend::Nft, family, &it.name)
+                ..Table::new(Backend::Nft, family, &header.name)
             };
             let mut tables: Vec<_> = headers.iter().filter(is_wanted).map(table).collect();
             nft_chains::find(&mut ruleset, &mut tables, self.wanted)?;
@@ -219,8 +214,7 @@ impl Reader<'_> {
                 table.is_partial &= self.wanted != Wanted::Entrances;
                 if is_shared(is_inet, &table.name) {
                     if self.matters(&table) {
-                        let is_filter = table.name == "filter";
-                        ruleset.read_maps(&mut table, is_filter)?;
+                        ruleset.read_maps(&mut table)?;
                         self.read_rules(&mut table, |table, chain| {
                             ruleset.rules(table, chain, &self.set_names)
                         })?;
@@ -297,7 +291,7 @@ fn is_native(table: &TableHeader) -> bool {
 
 /// Reads the chains on the input hook, and those that they reach.
 fn read_input_rules(ruleset: &mut Ruleset, table: &mut Table) -> Result<()> {
-    ruleset.read_maps(table, true)?;
+    ruleset.read_maps(table)?;
     let names = table.chains.iter().map(|chain| chain.name.clone());
     let mut unread: HashMap<_, _> = names.zip(0..).collect();
     let on_input = table.chains.iter().filter(|it| it.input_priority.is_some());

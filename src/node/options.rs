@@ -44,6 +44,12 @@ pub const KEEP_CONNECTIONS: Opt = Opt::new(
     "false",
     "Keep the connections that are open through IPVS, by handing them to netfilter.",
 );
+pub const SAVED_RULES: Opt = Opt::new(
+    "saved_rules",
+    Kind::Choice(&["warn", "purge"]),
+    "warn",
+    "With `purge`, kube-proxy's lines also leave the rule files that are loaded at boot.",
+);
 pub const KUBELET: Opt = Opt::new(
     "kubelet",
     Kind::Bool,
@@ -51,7 +57,8 @@ pub const KUBELET: Opt = Opt::new(
     "Also kubelet's chains, for a node after `kubeadm reset`.",
 );
 
-pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
+pub fn policy(args: &Args) -> Result<Policy> {
+    let kubelet = args.flag_if_set(KUBELET.name).unwrap_or_default();
     ensure!(
         !args.is_blank(KEEP_MODE.name),
         "keep_mode is empty, which to kube-proxy means its default mode and here would mean none. Name a mode, or none"
@@ -77,9 +84,8 @@ pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
         "`kubelet` is for a node that has left its cluster, so it cannot be combined with keep_mode"
     );
     let mut shared = ranges(args, SHARED_CIDRS.name);
-    shared
-        .0
-        .extend(config.into_iter().flat_map(|config| config.excluded.0));
+    let excluded = config.into_iter().flat_map(|it| it.excluded.0);
+    shared.0.extend(excluded);
     Ok(Policy {
         keep,
         warning,
@@ -92,6 +98,5 @@ pub fn policy(args: &Args, kubelet: bool) -> Result<Policy> {
 }
 
 pub fn ranges(args: &Args, name: &str) -> Ranges {
-    let texts = args.list(name).unwrap_or_default();
-    Ranges(texts.into_iter().flat_map(Ranges::parse_one).collect())
+    Ranges::of_valid(&args.list(name).unwrap_or_default())
 }

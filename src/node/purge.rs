@@ -1,22 +1,17 @@
 //! `netfilter_purge` and `ipvs_purge`: one sequence of steps, each with its own share of the plan.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::carry::{Carry, Counts};
+use super::carry::Carry;
 use super::flows::Journal;
 use super::observe::{look, look_quickly};
-use super::options::{
-    self, CONFIG_FILE, EXCLUDE_CIDRS, KEEP_CONNECTIONS, KEEP_MODE, KUBELET, SERVICE_CIDRS,
-    SHARED_CIDRS,
-};
+use super::options::{self, *};
 use super::retry::while_busy;
 use super::saved::SavedRules;
-use super::{add_notes, apply, describe, detached, explain_privileges, guard};
+use super::{add_notes, apply, describe, detach, explain_privileges, guard};
 use crate::ansible::{Args, Kept, Kind, Module, Opt, Report};
 use crate::kernel::Busy;
 use crate::kernel::nftables::InUse;
@@ -26,6 +21,7 @@ use crate::ownership::firewall::Site;
 use crate::ownership::frontends::{FlowChoice, Frontends};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::saved::{Format, Known};
+use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy};
 
 const FORCE: Opt = Opt::new(
@@ -66,12 +62,7 @@ pub const NETFILTER_PURGE: Module = Module {
             "nft,legacy",
             "Naming one removes that iptables backend's chains and nothing else.",
         ),
-        Opt::new(
-            "saved_rules",
-            Kind::Choice(&["warn", "purge"]),
-            "warn",
-            "`purge` also edits the rule files that are loaded at boot, with a backup.",
-        ),
+        SAVED_RULES,
     ],
     returns: &["removed", "kept", "connections", "backups"],
 };
@@ -93,7 +84,7 @@ pub const IPVS_PURGE: Module = Module {
 };
 
 /// What the purges are asked to do.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub policy: Policy,
     pub check_mode: bool,
@@ -121,21 +112,28 @@ impl Options {
         })
     }
 
-    fn of_either_purge(args: &Args, kubelet: bool) -> Result<Self> {
+    /// The same in check mode.
+    pub(super) fn preview(&self) -> Self {
+        Self {
+            check_mode: true,
+            ..self.clone()
+        }
+    }
+
+    fn of_either_purge(args: &Args) -> Result<Self> {
         Ok(Self {
-            policy: options::policy(args, kubelet)?,
+            policy: options::policy(args)?,
             check_mode: args.check_mode,
             force: args.flag(FORCE.name),
             patience: args.seconds(WAIT_TIMEOUT.name),
             keeps_connections: args.flag(KEEP_CONNECTIONS.name),
             counts_connections: args.flag(KEEP_CONNECTIONS.name),
-            flows: FlowChoice::Udp,
-            edits_saved_rules: false,
+            ..Self::default()
         })
     }
 
     fn of_netfilter_purge(args: &Args) -> Result<Self> {
-        let mut options = Self::of_either_purge(args, args.flag(KUBELET.name))?;
+        let mut options = Self::of_either_purge(args)?;
         let named = args.list("backends").unwrap_or_default();
         let backends: Vec<_> = Backend::BOTH
             .into_iter()
@@ -145,7 +143,7 @@ impl Options {
             !backends.is_empty(),
             "backends is empty; name nft, legacy or both"
         );
-        options.edits_saved_rules = args.text("saved_rules") == Some("purge");
+        options.edits_saved_rules = args.text(SAVED_RULES.name) == Some("purge");
         if let [only] = backends[..] {
             ensure!(
                 !options.edits_saved_rules,
@@ -166,51 +164,35 @@ impl Options {
     }
 }
 
-/// What the purges did, or in check mode would do. One that fails has done this much.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Outcome {
-    pub changed: bool,
-    pub removed: BTreeMap<&'static str, usize>,
-    pub kept: Vec<Kept>,
-    pub connections: Counts,
-    pub backups: Vec<String>,
-    #[serde(skip)]
-    pub error: Option<String>,
-}
-
-impl Outcome {
-    /// Runs one purge, unless an earlier one has failed. `report` gets its warnings and its diff.
-    pub(super) fn add(&mut self, options: &Options, scope: Scope, report: &mut Report) {
-        if self.error.is_some() {
-            return;
-        }
-        let (mut purge, mut part) = (Purge::new(options, scope), report.part());
-        self.error = purge.run(&mut part).err().map(|it| format!("{it:#}"));
-        self.changed |= part.changed;
-        for (kind, count) in part.removed.into_iter().flatten() {
-            *self.removed.entry(kind).or_default() += count;
-        }
-        let mut kept = Kept::abridged(part.kept);
-        kept.retain(|it| !self.kept.contains(it));
-        self.kept.append(&mut kept);
-        self.connections.kept += purge.carry.counts.kept;
-        self.connections.carried += purge.carry.counts.carried;
-        self.connections.lost += purge.carry.counts.lost;
-        self.backups.append(&mut purge.backups);
-        report.changed |= part.changed;
-        report.diff.append(&mut part.diff);
-        part.warnings.into_iter().for_each(|it| report.warn(it));
+/// Runs one purge, unless an earlier one has failed. `report` gets its warnings and its diff.
+pub(super) fn add(sum: &mut PurgeSummary, options: &Options, scope: Scope, report: &mut Report) {
+    if sum.error.is_some() {
+        return;
     }
+    let (mut purge, mut part) = (Purge::new(options, scope), report.part());
+    sum.error = purge.run(&mut part).err().map(|it| format!("{it:#}"));
+    sum.changed |= part.changed;
+    for (kind, count) in part.removed.into_iter().flatten() {
+        *sum.removed.entry(kind.into()).or_default() += count;
+    }
+    let mut kept = Kept::abridged(part.kept);
+    kept.retain(|it| !sum.kept.contains(it));
+    sum.kept.append(&mut kept);
+    sum.connections += purge.carry.counts;
+    sum.backups.append(&mut purge.backups);
+    report.changed |= part.changed;
+    report.diff.append(&mut part.diff);
+    part.warnings.into_iter().for_each(|it| report.warn(it));
 }
 
 /// `ipvs_purge` and then `netfilter_purge`. `report` gets `changed`, the warnings and the diff.
-pub fn both(options: &Options, report: &mut Report) -> Outcome {
-    let mut outcome = Outcome {
+pub fn both(options: &Options, report: &mut Report) -> PurgeSummary {
+    let mut outcome = PurgeSummary {
         error: recover(options, report).err().map(|it| format!("{it:#}")),
-        ..Outcome::default()
+        ..PurgeSummary::default()
     };
-    outcome.add(options, Scope::Ipvs, report);
-    outcome.add(options, Scope::Netfilter, report);
+    add(&mut outcome, options, Scope::Ipvs, report);
+    add(&mut outcome, options, Scope::Netfilter, report);
     outcome
 }
 
@@ -223,13 +205,13 @@ pub fn netfilter(args: &Args, report: &mut Report) -> Result<()> {
 }
 
 pub fn ipvs(args: &Args, report: &mut Report) -> Result<()> {
-    Purge::new(&Options::of_either_purge(args, false)?, Scope::Ipvs).run_as_module(report)
+    Purge::new(&Options::of_either_purge(args)?, Scope::Ipvs).run_as_module(report)
 }
 
 /// What a killed attempt left detached may be what this purge is to keep.
 pub(super) fn recover(options: &Options, report: &mut Report) -> Result<()> {
     if !options.check_mode {
-        detached::recover(options.patience, report).map_err(explain_privileges)?;
+        detach::recover(options.patience, report).map_err(explain_privileges)?;
     }
     Ok(())
 }
@@ -252,21 +234,15 @@ struct Purge<'a> {
 
 impl<'a> Purge<'a> {
     fn new(options: &'a Options, scope: Scope) -> Self {
-        let Options {
-            ref policy,
-            keeps_connections,
-            check_mode,
-            patience,
-            ..
-        } = *options;
         Self {
             options,
             scope,
             backups: Vec::new(),
-            carry: Carry::new(policy, keeps_connections, check_mode, patience),
+            carry: Carry::new(options),
             journal: None,
-            may_look_quickly: !check_mode && scope == Scope::Netfilter,
-            has_seen_connections: !options.counts_connections || policy.only_backend.is_some(),
+            may_look_quickly: !options.check_mode && scope == Scope::Netfilter,
+            has_seen_connections: !options.counts_connections
+                || options.policy.only_backend.is_some(),
             has_seen_saved_rules: false,
             diff: Vec::new(),
             is_diff_whole: false,
@@ -275,8 +251,7 @@ impl<'a> Purge<'a> {
 
     fn run_as_module(&mut self, report: &mut Report) -> Result<()> {
         let outcome = recover(self.options, report).and_then(|()| self.run(report));
-        let Counts { carried, lost, .. } = self.carry.counts;
-        report.set("connections", json!({"carried": carried, "lost": lost}));
+        report.set("connections", self.carry.counts);
         outcome
     }
 
@@ -324,14 +299,14 @@ impl<'a> Purge<'a> {
         })?;
         if self.options.policy.only_backend.is_none() {
             let flows = (self.scope == Scope::Netfilter).then_some(self.options.flows);
-            self.journal = Some(Journal::open(flows, self.options.check_mode, report)?);
+            self.journal = Some(Journal::open(flows, self.options, report));
             self.carry.resume(report)?;
         }
-        let mut has_explained = false;
+        let mut is_unexplained = true;
         for _ in 0..MOST_ROUNDS {
             let plan = while_busy(self.options.patience, || self.remove_rules(report))?;
             // A later look has lost the evidence that explains why things stayed.
-            if !plan.is_partial && !std::mem::replace(&mut has_explained, true) {
+            if !plan.is_partial && std::mem::take(&mut is_unexplained) {
                 add_notes(report, &plan.notes);
             }
             self.remove_the_rest(&plan, report)?;
@@ -368,9 +343,7 @@ impl<'a> Purge<'a> {
         let leaves_services = self.scope == Scope::Netfilter && plan.awaits_other_purge;
         let mut is_outdated = false;
         if !self.has_seen_connections {
-            is_outdated =
-                self.carry
-                    .keep_translated(&mut seen, &plan, self.options.flows, report)?;
+            is_outdated = self.carry.keep_translated(&mut seen, &plan, report)?;
             self.has_seen_connections = true;
         }
         is_outdated |= leaves_services && self.carry.keep_tracking(&seen.node, &plan)?;
@@ -383,7 +356,8 @@ impl<'a> Purge<'a> {
             lock = Some(while_busy(self.options.patience, Lock::try_take)?);
             (seen, plan) = look(&self.options.policy, self.scope)?;
         }
-        if !std::mem::replace(&mut self.has_seen_saved_rules, true) {
+        if !self.has_seen_saved_rules {
+            self.has_seen_saved_rules = true;
             self.see_to_saved_rules(&seen.node, &plan, report)?;
         }
         if let Some(journal) = &mut self.journal {
@@ -401,10 +375,7 @@ impl<'a> Purge<'a> {
                 self.diff.extend(diff);
                 self.is_diff_whole = !plan.is_partial;
             }
-            plan.notes
-                .warnings
-                .iter()
-                .for_each(|warning| report.warn(warning));
+            plan.notes.warnings.iter().for_each(|it| report.warn(it));
         }
         self.may_look_quickly &= outcome.as_ref().is_err_and(|it| it.is::<Busy>());
         match outcome {
@@ -415,17 +386,13 @@ impl<'a> Purge<'a> {
 
     /// Comes first, since the files must be judged while the node's evidence is there.
     fn see_to_saved_rules(&mut self, node: &Node, plan: &Plan, report: &mut Report) -> Result<()> {
-        let remembered = self
-            .journal
-            .as_ref()
-            .map(Journal::remembered)
-            .unwrap_or_default();
+        let remembered = self.journal.as_ref().map(Journal::remembered);
         let known = Known {
             node,
             policy: &self.options.policy,
             plan,
             site: &Site::of(node),
-            remembered,
+            remembered: remembered.unwrap_or_default(),
         };
         let concerns = |format| self.scope != Scope::Ipvs || format == Format::Ipvs;
         let saved = SavedRules::find(&known, concerns, report);

@@ -79,13 +79,13 @@ impl SavedRules {
     /// The traffic that the files would drop at the next boot, once they are purged.
     pub fn reliances(&self) -> impl Iterator<Item = Reliance> {
         self.dirty.iter().flat_map(|(file, finding)| {
-            finding.reliances.iter().map(|it| Reliance {
+            finding.reliances.iter().map(|reliance| Reliance {
                 problem: format!(
                     "in {}, which is loaded at boot, {}",
                     file.path.display(),
-                    it.problem
+                    reliance.problem
                 ),
-                ..it.clone()
+                ..reliance.clone()
             })
         })
     }

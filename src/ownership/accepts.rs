@@ -127,7 +127,7 @@ impl<'a> Hook<'a> {
         };
         let mut tests = self.accepts.iter().flat_map(|rule| &rule.tests);
         let bit = tests.find_map(mark_of).unwrap_or(DEFAULT_MASQUERADE_MARK);
-        let mut plain = Traffic::new(self.table.family, false);
+        let mut plain = Traffic::forwarded(self.table.family);
         plain.mark = (bit, false);
         let mut service = plain.clone();
         (service.state, service.mark) = (state::NEW | state::DNAT, (bit, true));
@@ -166,7 +166,8 @@ impl<'a> Hook<'a> {
         let mut ports: Vec<_> = self.accepts.iter().filter_map(|rule| rule.port).collect();
         let is_used = |name| self.accepts.iter().any(|rule| rule.sets.contains(name));
         let sets = node.sets.iter().filter(|set| is_used(&set.name));
-        ports.extend(sets.flat_map(|set| &set.members).filter_map(|it| match it {
+        let members = sets.flat_map(|set| &set.members);
+        ports.extend(members.filter_map(|member| match member {
             Member::Port(port) => Some(*port),
             _ => None,
         }));
@@ -182,7 +183,7 @@ impl<'a> Hook<'a> {
         let rules: Vec<_> = rules.collect();
         let addresses = self.site.addresses_in(self.table.family);
         let addresses = addresses.map(|it| Values::one(Values::number_of(it)));
-        let checks = Traffic::new(self.table.family, true)
+        let checks = Traffic::for_node(self.table.family)
             .with(Field::Protocol, Values::one(TCP))
             .with(
                 Field::Port,
@@ -225,6 +226,7 @@ impl<'a> Hook<'a> {
         let first_drop = dropped.iter().map(|it| it.path.position).min()?;
         let part = whole.describe(dropped.iter().map(|it| &it.traffic), &Field::ALL);
         let left = part.map(|it| format!(". The part that nothing else accepts is {it}"));
+        let [remedy, remedy_in_a_file] = self.remedies(rules, first_drop);
         Some(Reliance {
             family: self.table.family,
             problem: format!(
@@ -234,35 +236,35 @@ impl<'a> Hook<'a> {
                 left.unwrap_or_default(),
                 walk.caveat()
             ),
-            remedy: self.remedy(rules, first_drop, true),
-            remedy_in_a_file: self.remedy(rules, first_drop, false),
+            remedy,
+            remedy_in_a_file,
             is_certain,
         })
     }
 
     /// kube-proxy's own matches, as far down as they can go. Every rule that came before
     /// kube-proxy's, such as a network plugin's jump to its policies, then still comes first.
-    fn remedy(&self, rules: &[String], first_drop: usize, is_live: bool) -> String {
+    fn remedies(&self, rules: &[String], first_drop: usize) -> [String; 2] {
         let (chain, number) = (&self.base.name, first_drop + 1);
-        let (command, place) = match first_drop == self.base.rules().len() {
-            true => (format!("-A {chain}"), format!("at the end of {chain}")),
-            false if !is_live => (
-                format!("-A {chain}"),
-                "just above the line that drops it".into(),
-            ),
-            false => (
-                format!("-I {chain} {number}"),
-                format!(
-                    "just above the rule that drops it (number {number}, counting kube-proxy's rules)"
-                ),
-            ),
+        let remedy = |command: &str, place: &str| {
+            let rules = rules
+                .iter()
+                .map(|rule| format!("`{command} {rule} -j ACCEPT`"));
+            let rules = Vec::from_iter(rules).join(" and ");
+            format!(
+                "Without it that traffic needs an accept rule of your own, now and at boot. Put it \
+                 {place}, since further up it may override NetworkPolicies: {rules}"
+            )
         };
-        let rules = rules.iter().map(|it| format!("`{command} {it} -j ACCEPT`"));
-        format!(
-            "Without it that traffic needs an accept rule of your own, now and at boot. Put it \
-             {place}, since further up it may override NetworkPolicies: {}",
-            rules.collect::<Vec<_>>().join(" and ")
-        )
+        let (append, insert) = (format!("-A {chain}"), format!("-I {chain} {number}"));
+        if first_drop == self.base.rules().len() {
+            return [(); 2].map(|()| remedy(&append, &format!("at the end of {chain}")));
+        }
+        let live = format!(
+            "just above the rule that drops it (number {number}, counting kube-proxy's rules)"
+        );
+        let in_a_file = remedy(&append, "just above the line that drops it");
+        [remedy(&insert, &live), in_a_file]
     }
 
     /// A rule against particular hosts or ports is probably meant for Service traffic too.

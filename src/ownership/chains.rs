@@ -156,7 +156,7 @@ impl<'a> Graph<'a> {
             reasons: Vec::new(),
             to_follow: VecDeque::new(),
         };
-        graph.fixed_names = graph.claimed(false).collect();
+        graph.fixed_names = graph.claimed(|it| !it.per_service).collect();
         graph
     }
 
@@ -167,13 +167,9 @@ impl<'a> Graph<'a> {
         }
     }
 
-    fn claimed(&self, per_service: bool) -> impl Iterator<Item = (&'a str, usize)> {
-        let wanted = move |chain: &usize| {
-            self.known(*chain)
-                .is_some_and(|it| it.per_service == per_service)
-        };
+    fn claimed(&self, is_wanted: fn(&ChainName) -> bool) -> impl Iterator<Item = (&'a str, usize)> {
         (0..self.claims.len())
-            .filter(wanted)
+            .filter(move |chain| self.known(*chain).is_some_and(is_wanted))
             .map(|chain| (self.table.chains[chain].name.as_str(), chain))
     }
 
@@ -183,7 +179,7 @@ impl<'a> Graph<'a> {
             return self.fixed_names.get(name).copied();
         }
         self.service_names
-            .get_or_init(|| self.claimed(true).collect())
+            .get_or_init(|| self.claimed(|name| name.per_service).collect())
             .get(name)
             .copied()
     }

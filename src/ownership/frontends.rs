@@ -127,9 +127,10 @@ pub fn of_map_key(family: Family, key: &[u8]) -> Option<Frontend> {
 }
 
 /// Which protocols' flows go.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FlowChoice {
+    #[default]
     Udp,
     All,
     None,

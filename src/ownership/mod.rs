@@ -10,6 +10,7 @@ pub mod ipvs;
 pub mod plan;
 pub mod saved;
 pub mod sets;
+pub mod summary;
 pub mod survey;
 
 use std::fmt;
@@ -74,6 +75,11 @@ impl Policy {
 pub struct Ranges(pub Vec<IpNet>);
 
 impl Ranges {
+    pub fn of_valid(texts: &[impl AsRef<str>]) -> Self {
+        let parsed = texts.iter().flat_map(|it| Self::parse_one(it.as_ref()));
+        Self(parsed.collect())
+    }
+
     /// A range, or a bare address as a range of one.
     pub fn parse_one(text: &str) -> Result<IpNet, String> {
         // ipnet would take the leading zeros that other programs read as octal.

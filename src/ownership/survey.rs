@@ -51,8 +51,8 @@ pub fn family_left_unserved(node: &Node, plan: &Plan, policy: &Policy) -> Option
 pub fn families_with_other_nat(node: &Node) -> BTreeSet<Family> {
     let has_one = |table: &&Table| {
         let chains = table.chains.iter();
-        let others = chains.filter(|it| {
-            it.rules.is_some() && catalog::proxy_chain(&table.name, &it.name).is_none()
+        let others = chains.filter(|chain| {
+            chain.rules.is_some() && catalog::proxy_chain(&table.name, &chain.name).is_none()
         });
         others
             .flat_map(Chain::rules)

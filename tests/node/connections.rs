@@ -40,7 +40,10 @@ fn a_record_in_format_1_is_finished() {
         ));
         for args in [in_check_mode(&json!({})), json!({})] {
             let result = node.run(NETFILTER, keeping(args));
-            assert_eq!(result["connections"], json!({"carried": 2, "lost": 1}));
+            assert_eq!(
+                result["connections"],
+                json!({"kept": 2, "carried": 2, "lost": 1})
+            );
             assert_eq!(result["changed"], true);
         }
         assert_eq!(broken(&open), [""; 0]);
@@ -72,7 +75,10 @@ fn an_entry_that_the_kernel_refuses_costs_no_other_and_a_killed_runs_draft_goes(
             "{IPTABLES_MODE}; sh -c 'touch /run/unproxy/.unproxy-draft-$$'"
         ));
         let result = node.run(NETFILTER, keeping(json!({})));
-        assert_eq!(result["connections"], json!({"carried": 2, "lost": 1}));
+        assert_eq!(
+            result["connections"],
+            json!({"kept": 2, "carried": 2, "lost": 1})
+        );
         assert_says(
             &result["warnings"],
             &["the kernel refused their conntrack entries"],

@@ -1,5 +1,6 @@
 //! Trying a node without kube-proxy's rules. `guest::detach` has IPVS mode.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{TcpStream, UdpSocket};
 use std::time::Duration;
@@ -11,7 +12,8 @@ use nix::unistd::{ForkResult, Pid, fork};
 use serde_json::{Value, json};
 use unproxy::ansible::Report;
 use unproxy::node::detach::{Attempt, recover, try_without};
-use unproxy::node::purge::{self, Options, Outcome};
+use unproxy::node::purge::{self, Options};
+use unproxy::ownership::summary::PurgeSummary;
 
 use crate::connections::keeping;
 use crate::support::network::Place::{Host, Outside, Pod, Servers};
@@ -43,7 +45,7 @@ pub fn attempt(args: Value, works: impl FnMut() -> Result<bool>) -> Result<Attem
 }
 
 #[track_caller]
-pub fn purged(attempt: Result<Attempt>) -> Outcome {
+pub fn purged(attempt: Result<Attempt>) -> PurgeSummary {
     match attempt {
         Ok(Attempt::Purged(outcome)) if outcome.error.is_none() => outcome,
         other => panic!("{other:?}"),
@@ -145,7 +147,7 @@ fn a_node_that_fails_without_the_rules_serves_again_and_keeps_its_connections() 
 #[test]
 fn a_node_that_works_is_purged_as_without_the_attempt() {
     for (backend, mode) in MODES {
-        let purge = |how: fn(&mut Report) -> Outcome| {
+        let purge = |how: fn(&mut Report) -> PurgeSummary| {
             on_new_node(backend, |node| {
                 // A chain that another owner uses stays, and must not stay detached.
                 node.sh(&format!(
@@ -204,6 +206,24 @@ fn an_error_or_a_lost_session_attaches_again_with_the_counters() {
             assert_same(&node.snapshot(), &before);
         });
     }
+}
+
+#[test]
+fn a_held_lock_is_named_and_raises_no_alarm() {
+    on_new_node("legacy", |node| {
+        node.sh(IPTABLES_MODE);
+        let before = node.snapshot();
+        let lock = File::create("/run/xtables.lock").unwrap();
+        lock.lock().unwrap();
+        let error = attempt(json!({"wait_timeout": 0}), || panic!("nothing is detached"));
+        let error = format!("{:#}", error.unwrap_err());
+        assert!(
+            error.contains("xtables") && !error.contains("attach"),
+            "{error}"
+        );
+        drop(lock);
+        assert_same(&node.snapshot(), &before);
+    });
 }
 
 #[test]

@@ -7,9 +7,9 @@ use std::net::UdpSocket;
 use serde_json::json;
 use unproxy::ansible::Report;
 use unproxy::kernel::sockets;
-use unproxy::node::carry::Counts;
 use unproxy::node::connections::forecast;
-use unproxy::node::purge::{self, Options, Outcome};
+use unproxy::node::purge::{self, Options};
+use unproxy::ownership::summary::PurgeSummary;
 
 use crate::connections::{REMAINS, keeping};
 use crate::detach::{MODES, NFTABLES_MODE, PATHS, options};
@@ -23,19 +23,18 @@ const SYSLOG: &str = "10.233.0.23:514";
 const SYSLOG6: &str = "[fd85:ee78:d8a6:8607::1017]:514";
 
 /// The forecast must change nothing, and agree with the run.
-fn remove(node: &Node, options: &Options) -> (Outcome, Vec<String>) {
+fn remove(node: &Node, options: &Options) -> (PurgeSummary, Vec<String>) {
     let before = node.sh("nft --stateless list ruleset");
     let foreseen = forecast(options).unwrap();
     assert_same(&[node.sh("nft --stateless list ruleset")], &[before]);
     let mut report = Report::default();
     let outcome = purge::both(options, &mut report);
     assert_eq!(outcome.error, None);
-    let Counts { kept, lost, .. } = outcome.connections;
-    assert_eq!((foreseen.kept, foreseen.lost), (kept, lost));
+    assert_eq!(foreseen.counts, outcome.connections);
     (outcome, report.warnings)
 }
 
-fn counts(outcome: &Outcome) -> (usize, usize) {
+fn counts(outcome: &PurgeSummary) -> (usize, usize) {
     (outcome.connections.kept, outcome.connections.lost)
 }
 

@@ -213,9 +213,9 @@ mod tests {
 
     #[test]
     fn an_attribute_that_is_cut_short_is_an_error_and_not_a_missing_one() {
-        let request = Requests::one(0, 0, &[0; 4], |it| {
-            it.string(1, "odd length");
-            it.nested(300, |inner| inner.u32(2, 7));
+        let request = Requests::one(0, 0, &[0; 4], |writer| {
+            writer.string(1, "odd length");
+            writer.nested(300, |inner| inner.u32(2, 7));
         });
         let (_, whole) = request.first();
         assert_eq!(whole.string(1).unwrap(), "odd length");

@@ -1,7 +1,7 @@
 //! What an expression loads from a packet, and the test that comparing it amounts to.
 
 use crate::kernel::netlink::Attributes;
-use crate::kernel::{address, c_bytes, family_number};
+use crate::kernel::{address, family_number};
 use crate::model::{Family, Field, Test, Values, Word, state};
 
 #[derive(Clone, Copy)]
@@ -129,12 +129,12 @@ impl Register {
             Self::Field(_, size, masked) => widened(size, masked),
             Self::DeviceName(_) if span.first == span.last => {
                 let key = &span.first.to_be_bytes()[16 - span.size as usize..];
-                Some(Values::of_device(c_bytes(key), !key.contains(&0)))
+                Some(Values::of_compared_name(key))
             }
             Self::DeviceName(_) => widened(16, 0),
             Self::DeviceIndex(_) => {
                 let name = address::device_name(span.host_word()?);
-                Some(name.map_or(Values::default(), |it| Values::of_device(&it, false)))
+                Some(name.map_or(Values::default(), |it| Values::of_device(&it)))
             }
             _ => span.host_word().map(Values::one),
         }

@@ -35,9 +35,11 @@ pub struct Element<'a> {
 }
 
 impl Ruleset {
-    /// Call before `rules`, which needs to know where the table's verdict maps lead. A rule's
-    /// test of a plain set is unknown unless they are read too.
-    pub fn read_maps(&mut self, table: &mut Table, with_plain_sets: bool) -> Result<()> {
+    /// Call before `rules`, which needs to know where the table's verdict maps lead. In a
+    /// firewall it reads the plain sets too, since a rule's test of one is unknown otherwise.
+    pub fn read_maps(&mut self, table: &mut Table) -> Result<()> {
+        let is_firewall =
+            table.name == "filter" || table.is_inet || !Table::NAMES.contains(&&*table.name);
         let (family, mut found) = (family_of(table), Vec::new());
         self.read(
             &dump(GET_SET, family, &[table.name.as_bytes()]),
@@ -45,7 +47,7 @@ impl Ruleset {
                 let set = Attributes::of_message(payload)?;
                 let flags = set.u32(SET_FLAGS).unwrap_or(0);
                 if set.u32(SET_DATA_TYPE) == Some(DATA_TYPE_VERDICT)
-                    || with_plain_sets && flags & (IS_MAP | IS_DYNAMIC) == 0
+                    || is_firewall && flags & (IS_MAP | IS_DYNAMIC) == 0
                 {
                     found.push((c_bytes(set.require(SET_NAME)?).to_vec(), flags));
                 }

@@ -239,8 +239,8 @@ impl Table {
         const FLAGS: u16 = 2;
         const HAS_OWNER: u32 = 2;
         let flags = if life == Life::Owned { HAS_OWNER } else { 0 };
-        self.create(batch, NEW_TABLE, libc::NLM_F_EXCL, |it| {
-            it.u32(FLAGS, flags)
+        self.create(batch, NEW_TABLE, libc::NLM_F_EXCL, |table| {
+            table.u32(FLAGS, flags)
         });
         for (id, (set, keys)) in (1..).zip(&self.sets) {
             self.encode_set(

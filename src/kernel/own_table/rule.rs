@@ -16,6 +16,8 @@ const TRANSPORT_HEADER: u32 = 2;
 const DATA_VALUE: u16 = 1;
 const CT_DIRECTION: u16 = 3;
 const ORIGINAL: u8 = 0;
+const EQUALS: u32 = 0;
+const DIFFERS: u32 = 1;
 
 /// One direction of a connection, as its packets look at the rule's hook.
 #[derive(Clone, Copy, Debug)]
@@ -56,12 +58,14 @@ pub struct Key {
 pub enum Test {
     Tcp,
     Udp,
-    /// Whether it is a SYN without an ACK. Only after `Tcp`.
-    Opens(bool),
+    /// A SYN without an ACK, and any other segment. Only after `Tcp`.
+    Opens,
+    Continues,
     /// Any of these bits of `state`.
     State(u32),
     /// Whether netfilter translates the connection's destination.
-    DestinationNat(bool),
+    Translated,
+    Untranslated,
     /// Whether no earlier packet of its flow has passed.
     First,
     In(Set),
@@ -149,7 +153,7 @@ impl Set {
         })
     }
 
-    fn look_up(self, rule: &mut Writer, family: Family, loads_value: bool) {
+    fn look_up(self, rule: &mut Writer, family: Family, value_to: Option<u32>) {
         const DESTINATION_REGISTER: u16 = 3;
         const SET: u16 = 1;
         const SOURCE_REGISTER: u16 = 2;
@@ -161,8 +165,8 @@ impl Set {
         expression(rule, "lookup", |lookup| {
             lookup.string(SET, self.name);
             lookup.u32(SOURCE_REGISTER, REGISTER);
-            if loads_value {
-                lookup.u32(DESTINATION_REGISTER, REGISTER);
+            if let Some(register) = value_to {
+                lookup.u32(DESTINATION_REGISTER, register);
             }
         });
     }
@@ -211,24 +215,26 @@ impl Test {
         const TCP_FLAGS_OFFSET: u32 = 13;
         const SYN: u8 = 0x02;
         const SYN_AND_ACK: u8 = 0x12;
-        let mut has_bits = |key, bits: u32, wanted: bool| {
+        let mut compare_bits = |key, bits: u32, to_zero| {
             of_numbers(rule, "ct", &[REGISTER, key]);
             mask(rule, &bits.to_ne_bytes());
-            compare(rule, !wanted, &[0; 4]);
+            compare(rule, to_zero, &[0; 4]);
         };
         match self {
-            Self::State(bits) => has_bits(CT_STATE, bits, true),
-            Self::DestinationNat(wanted) => has_bits(CT_STATUS, STATUS_DESTINATION_NAT, wanted),
-            Self::First => has_bits(CT_STATUS, STATUS_CONFIRMED, false),
+            Self::State(bits) => compare_bits(CT_STATE, bits, DIFFERS),
+            Self::Translated => compare_bits(CT_STATUS, STATUS_DESTINATION_NAT, DIFFERS),
+            Self::Untranslated => compare_bits(CT_STATUS, STATUS_DESTINATION_NAT, EQUALS),
+            Self::First => compare_bits(CT_STATUS, STATUS_CONFIRMED, EQUALS),
             Self::Tcp => has_protocol(rule, family, TCP),
             Self::Udp => has_protocol(rule, family, UDP),
-            Self::Opens(wanted) => {
+            Self::Opens | Self::Continues => {
                 let flags = [REGISTER, TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1];
                 of_numbers(rule, "payload", &flags);
                 mask(rule, &[SYN_AND_ACK]);
-                compare(rule, wanted, &[SYN]);
+                let opens = matches!(self, Self::Opens);
+                compare(rule, if opens { EQUALS } else { DIFFERS }, &[SYN]);
             }
-            Self::In(set) => set.look_up(rule, family, false),
+            Self::In(set) => set.look_up(rule, family, None),
         }
     }
 }
@@ -256,7 +262,7 @@ impl Action {
             }
             Self::DestinationFrom(map) => {
                 const PORT_REGISTER: u16 = 5;
-                map.look_up(rule, family, true);
+                map.look_up(rule, family, Some(REGISTER));
                 let port = REGISTER + Field::DestinationAddress.type_and_size(family).1 / 4;
                 expression(rule, "nat", |nat| {
                     numbers(
@@ -291,7 +297,7 @@ pub(super) fn verdict(rule: &mut Writer, code: i32) {
 
 fn has_protocol(rule: &mut Writer, family: Family, protocol: u8) {
     Field::Protocol.load(rule, family, REGISTER);
-    compare(rule, true, &[protocol]);
+    compare(rule, EQUALS, &[protocol]);
 }
 
 fn mask(rule: &mut Writer, bits: &[u8]) {
@@ -304,10 +310,10 @@ fn mask(rule: &mut Writer, bits: &[u8]) {
     });
 }
 
-fn compare(rule: &mut Writer, equal: bool, bytes: &[u8]) {
+fn compare(rule: &mut Writer, operator: u32, bytes: &[u8]) {
     const DATA: u16 = 3;
     expression(rule, "cmp", |comparison| {
-        numbers(comparison, &[REGISTER, u32::from(!equal)]);
+        numbers(comparison, &[REGISTER, operator]);
         value(comparison, DATA, bytes);
     });
 }

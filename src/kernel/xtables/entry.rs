@@ -170,10 +170,9 @@ impl<'a> Entry<'a> {
                 tests.push(test.negated_if(inversions >> (3 + side) & 1 == 1));
             }
             let device = |at| &self.bytes[4 * size + at * DEVICE_NAME_SIZE..][..DEVICE_NAME_SIZE];
-            let (name, compared) = (c_bytes(device(side)), c_bytes(device(side + 2)).len());
+            let compared = c_bytes(device(side + 2)).len();
             if compared > 0 {
-                let names =
-                    Values::of_device(&name[..compared.min(name.len())], compared <= name.len());
+                let names = Values::of_compared_name(&device(side)[..compared]);
                 tests.push(
                     Test::Within(device_field, names).negated_if(inversions >> side & 1 == 1),
                 );

@@ -18,10 +18,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use serde::Serialize;
 
 use super::describe::kind;
 use super::observe::addresses;
+use super::purge::Options;
 use super::retry::while_busy;
 use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Entry, Flow};
@@ -30,28 +30,17 @@ use crate::kernel::own_table::Temporary;
 use crate::kernel::{ipvs, signals};
 use crate::model::{Family, Node, Portal, TCP, UDP, VirtualService};
 use crate::ownership::plan::Plan;
-use crate::ownership::{Mode, Policy, catalog};
+use crate::ownership::summary::Connections;
+use crate::ownership::{Mode, catalog};
 use entries::is_carried;
 pub use limits::{TooMany, foresee_loss};
 pub use overlap::masquerade_the_host;
 use remains::Remains;
 pub use remains::replace_routes;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Counts {
-    /// All that survive, the carried ones among them.
-    pub kept: usize,
-    /// Out of IPVS.
-    pub carried: usize,
-    pub lost: usize,
-}
-
 pub struct Carry<'a> {
-    policy: &'a Policy,
-    keeps_connections: bool,
-    check_mode: bool,
-    patience: Duration,
-    pub counts: Counts,
+    options: &'a Options,
+    pub counts: Connections,
     /// Why all connections of some kind are lost, though they were to be kept.
     pub obstacle: Option<String>,
     paused: Option<Duration>,
@@ -66,18 +55,10 @@ pub struct Carry<'a> {
 }
 
 impl<'a> Carry<'a> {
-    pub fn new(
-        policy: &'a Policy,
-        keeps_connections: bool,
-        check_mode: bool,
-        patience: Duration,
-    ) -> Self {
+    pub fn new(options: &'a Options) -> Self {
         Self {
-            policy,
-            keeps_connections,
-            check_mode,
-            patience,
-            counts: Counts::default(),
+            options,
+            counts: Connections::default(),
             obstacle: None,
             paused: None,
             added: Remains::default(),
@@ -91,7 +72,7 @@ impl<'a> Carry<'a> {
     /// still there are IPVS's as before.
     pub fn resume(&mut self, report: &mut Report) -> Result<()> {
         let mut waiting = record::read(report);
-        if self.keeps_connections && !waiting.is_empty() {
+        if self.options.keeps_connections && !waiting.is_empty() {
             let services = ipvs::list()?;
             let served: BTreeSet<_> = services.iter().filter_map(VirtualService::portal).collect();
             waiting.retain(|entry| !served.contains(&entry.original.portal(TCP)));
@@ -105,8 +86,8 @@ impl<'a> Carry<'a> {
             self.create(&missing.entries, entries::encode(&missing.entries), report)?;
             report.changed |= self.counts.carried > before;
         }
-        if !self.check_mode {
-            while_busy(self.patience, remains::delete_abandoned_tables)?;
+        if !self.options.check_mode {
+            while_busy(self.options.patience, remains::delete_abandoned_tables)?;
             record::remove()?;
         }
         Ok(())
@@ -115,16 +96,16 @@ impl<'a> Carry<'a> {
     /// Call before the rules go, where the IPVS services outlast them. IPVS does not keep conntrack
     /// at work, and a masqueraded connection needs it. Returns whether it changed the ruleset.
     pub fn keep_tracking(&mut self, node: &Node, plan: &Plan) -> Result<bool> {
-        if !self.keeps_connections || self.policy.keep.is_some() {
+        if !self.options.keeps_connections || self.options.policy.keep.is_some() {
             return Ok(false);
         }
-        let open = active(plan.evidence.going(&node.services, self.policy))?;
+        let open = active(plan.evidence.going(&node.services, &self.options.policy))?;
         self.awaiting = open.keys().map(|it| Family::of(it.address)).collect();
         if self.awaiting.is_empty() || plan.is_empty() || limits::obstacle().is_some() {
             return Ok(false);
         }
         self.install(Remains::for_connections([].into(), self.awaiting.clone()))?;
-        Ok(!self.check_mode)
+        Ok(!self.options.check_mode)
     }
 
     /// Call before the plan's services and addresses go; it deletes those services that have
@@ -136,7 +117,7 @@ impl<'a> Carry<'a> {
         let going: BTreeSet<_> = plan.services.iter().copied().collect();
         let busy = active(going.iter().copied())?;
         let open_at_first: usize = busy.values().sum();
-        if !self.keeps_connections {
+        if !self.options.keeps_connections {
             self.counts.lost += open_at_first;
             return Ok(None);
         }
@@ -162,7 +143,7 @@ impl<'a> Carry<'a> {
         self.lose(unseen, reason, report);
 
         self.hold_addresses(plan, &mut open, report)?;
-        if self.check_mode {
+        if self.options.check_mode {
             self.create(&open, Vec::new(), report)?;
             return Ok(None);
         }
@@ -180,14 +161,14 @@ impl<'a> Carry<'a> {
     /// Call last. Removes what carried connections needed, but for what an open one still does.
     /// Returns what went that was there before this run.
     pub fn tidy(&mut self, report: &mut Report) -> Result<Remains> {
-        let mut present = while_busy(self.patience, Remains::find)?;
+        let mut present = while_busy(self.options.patience, Remains::find)?;
         present.extend(&self.added);
         if present.is_empty() {
             return Ok(present);
         }
         let mut users = present.users()?;
         let mut needed = Remains::default();
-        if self.keeps_connections {
+        if self.options.keeps_connections {
             // An earlier switch may have left routes, before the replacement was turned on.
             if let Some(reason) = self.obstacle_to_routes()? {
                 self.lose(std::mem::take(&mut users).len(), &reason, report);
@@ -208,7 +189,7 @@ impl<'a> Carry<'a> {
         } else {
             self.counts.lost += users.len() + udp::still_open(&present.sockets)?.len();
         }
-        if !self.check_mode {
+        if !self.options.check_mode {
             present.reduce_to(&needed)?;
         }
         Ok(present.without(&needed).without(&self.added))
@@ -225,15 +206,15 @@ impl<'a> Carry<'a> {
 
     /// Whether a flow to a removed Service stays, whatever the option `conntrack` says.
     pub fn spares(&self, flow: &Flow) -> bool {
-        let is_foreseen = self.check_mode && flow.is_open() && entries::is_ipvs_flow(flow);
-        self.keeps_connections && (is_carried(flow) || is_foreseen || self.holds(flow))
+        let is_foreseen = self.options.check_mode && flow.is_open() && entries::is_ipvs_flow(flow);
+        self.options.keeps_connections && (is_carried(flow) || is_foreseen || self.holds(flow))
     }
 
     /// A sentence for the module's message, or nothing.
     pub fn summary(&self) -> String {
-        let Counts { carried, lost, .. } = self.counts;
-        let pause = self.paused.map_or(String::new(), |it| {
-            format!(", with a pause of {:.2} s", it.as_secs_f64())
+        let Connections { carried, lost, .. } = self.counts;
+        let pause = self.paused.map_or(String::new(), |pause| {
+            format!(", with a pause of {:.2} s", pause.as_secs_f64())
         });
         match carried + lost {
             0 => String::new(),
@@ -242,7 +223,7 @@ impl<'a> Carry<'a> {
     }
 
     fn is_removal(&self) -> bool {
-        self.policy.keep.is_none_or(|mode| mode == Mode::Userspace)
+        matches!(self.options.policy.keep, None | Some(Mode::Userspace))
     }
 
     /// The inner error says why this node cannot carry connections.
@@ -250,7 +231,7 @@ impl<'a> Carry<'a> {
         if let Some(obstacle) = limits::obstacle() {
             return Ok(Err(obstacle));
         }
-        if going.is_empty() || self.check_mode {
+        if going.is_empty() || self.options.check_mode {
             return Ok(Ok(None));
         }
         let gate = Temporary::write_on_any_kernel(tables::gate(going))
@@ -267,7 +248,7 @@ impl<'a> Carry<'a> {
         report: &mut Report,
     ) -> Result<()> {
         let mut held = remains::leaving(plan, &addresses()?);
-        if self.check_mode {
+        if self.options.check_mode {
             self.leaving.clone_from(&held);
         }
         if let Some(reason) = self.obstacle_to_routes()? {
@@ -281,15 +262,15 @@ impl<'a> Carry<'a> {
 
     /// Why the connections that need a local route are lost.
     fn obstacle_to_routes(&self) -> Result<Option<String>> {
-        let device = routing_replacement()?.filter(|_| self.policy.keep.is_none());
+        let device = routing_replacement()?.filter(|_| self.options.policy.keep.is_none());
         Ok(device.map(|it| format!("they start on the host, whose Services go through {it} now")))
     }
 
     fn install(&mut self, mut wanted: Remains) -> Result<()> {
-        let present = while_busy(self.patience, Remains::find)?;
+        let present = while_busy(self.options.patience, Remains::find)?;
         self.added.extend(&wanted.without(&present));
         wanted.extend(&present);
-        if !self.check_mode {
+        if !self.options.check_mode {
             wanted.install()?;
         }
         Ok(())
@@ -316,7 +297,7 @@ impl<'a> Carry<'a> {
         report: &mut Report,
     ) -> Result<()> {
         let mut refused = BTreeMap::new();
-        if self.check_mode {
+        if self.options.check_mode {
             self.foreseen.extend(wanted);
         } else {
             refused = entries::create(requests).context("cannot create a conntrack entry")?;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::kernel::conntrack::{Ends, Entry};
 use crate::kernel::own_table::Field::{self, *};
-use crate::kernel::own_table::Test::{DestinationNat, First, In, Opens, State, Tcp, Udp};
+use crate::kernel::own_table::Test::*;
 use crate::kernel::own_table::{Action, Chain, Hook, Key, Packet, Set, Table, Test, state};
 use crate::model::{Family, Portal, TCP, UDP};
 
@@ -62,7 +62,7 @@ pub fn trial(connection: Entry) -> Vec<Table> {
 pub fn gate(services: &BTreeSet<Portal>) -> Vec<Table> {
     let tcp = services.iter().filter(|it| it.protocol == TCP);
     let services: BTreeSet<_> = tcp.map(|it| SocketAddr::new(it.address, it.port)).collect();
-    let rules = [vec![Tcp, Opens(true), In(TO_SERVICE)]];
+    let rules = [vec![Tcp, Opens, In(TO_SERVICE)]];
     let table = |family| Table {
         family,
         name: GATE.into(),
@@ -77,10 +77,7 @@ pub fn gate(services: &BTreeSet<Portal>) -> Vec<Table> {
 /// Keeps new connections of any protocol from these IPVS services, and leaves the open ones alone.
 /// The host's start from `addresses` for as long as it has them, so another's nat needs a masquerade.
 pub fn detaching(services: &[Portal], addresses: &BTreeSet<IpAddr>) -> Vec<Table> {
-    let rules = [
-        vec![Tcp, Opens(true), In(TO_PORTAL)],
-        vec![First, In(TO_PORTAL)],
-    ];
+    let rules = [vec![Tcp, Opens, In(TO_PORTAL)], vec![First, In(TO_PORTAL)]];
     let table = |family| Table {
         family,
         name: DETACHING.into(),
@@ -113,16 +110,11 @@ pub fn pause(connections: &[Entry]) -> Vec<Table> {
         .collect();
     let servers = connections.iter().map(|it| it.reply.source).collect();
     let rules = [
-        vec![
-            Tcp,
-            Opens(false),
-            DestinationNat(false),
-            In(OPENED_TO_SERVICE),
-        ],
+        vec![Tcp, Continues, Untranslated, In(OPENED_TO_SERVICE)],
         vec![Tcp, State(state::INVALID), In(TO_SERVICE)],
         vec![
             Tcp,
-            Opens(false),
+            Continues,
             State(state::INVALID | state::NEW),
             In(FROM_SERVER),
         ],
@@ -163,17 +155,17 @@ pub fn add_sockets(table: &mut Table, all: &BTreeSet<HeldSocket>) {
     if own.is_empty() {
         return;
     }
-    let route = |it: &&HeldSocket| {
+    let route = |socket: &&HeldSocket| {
         let Ends {
             source,
             destination,
-        } = it.ends;
+        } = socket.ends;
         let packet = Packet {
             protocol: UDP,
             source,
             destination,
         };
-        Key::of_packet(&packet, UDP_SOCKETS).leading_to(it.endpoint)
+        Key::of_packet(&packet, UDP_SOCKETS).leading_to(socket.endpoint)
     };
     let masqueraded = own.iter().filter(|it| it.is_masqueraded);
     table.sets.extend([
@@ -187,7 +179,7 @@ pub fn add_sockets(table: &mut Table, all: &BTreeSet<HeldSocket>) {
     ]);
     let translate = (vec![Udp], Action::DestinationFrom(UDP_SOCKETS));
     let masquerade = (
-        vec![Udp, DestinationNat(true), In(UDP_MASQUERADED)],
+        vec![Udp, Translated, In(UDP_MASQUERADED)],
         Action::Masquerade,
     );
     for (hook, rule) in [
@@ -204,7 +196,7 @@ pub fn add_sockets(table: &mut Table, all: &BTreeSet<HeldSocket>) {
 }
 
 fn masquerading_the_host() -> Chain {
-    let from_the_host = vec![DestinationNat(true), In(FROM_ADDRESS)];
+    let from_the_host = vec![Translated, In(FROM_ADDRESS)];
     Chain {
         hook: Hook::Postrouting,
         priority: AFTER_IPVS_AND_OTHERS_NAT,

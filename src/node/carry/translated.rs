@@ -31,7 +31,6 @@ impl Carry<'_> {
         &mut self,
         seen: &mut Observation,
         plan: &Plan,
-        deleted: FlowChoice,
         report: &mut Report,
     ) -> Result<bool> {
         let removed = &plan.removed_frontends;
@@ -45,7 +44,7 @@ impl Carry<'_> {
             self.counts.kept += open.len();
             return Ok(false);
         }
-        let policy = self.policy;
+        let policy = &self.options.policy;
         let is_stale = |portal| plan.still_served.is_stale(portal, removed, policy);
         let sockets = self.find_sockets(seen, plan, &found, is_stale, report)?;
         // A connection may yet open, so this goes by the Services. `tidy` removes what none needs.
@@ -56,8 +55,9 @@ impl Carry<'_> {
             bare = &bare - &survey::families_with_other_nat(&seen.node);
         }
 
-        let (cut, open): (Vec<_>, Vec<_>) = open.into_iter().partition(|it| {
-            deleted == FlowChoice::All && is_stale(it.entry.original.portal(it.protocol))
+        let (cut, open): (Vec<_>, Vec<_>) = open.into_iter().partition(|flow| {
+            self.options.flows == FlowChoice::All
+                && is_stale(flow.entry.original.portal(flow.protocol))
         });
         self.lose(cut.len(), "`conntrack: all` deletes their flows", report);
         self.counts.kept += open.len();
@@ -68,10 +68,10 @@ impl Carry<'_> {
             return Ok(false);
         }
         let added_before = self.added.clone();
-        let reason = match self.keeps_connections.then(|| self.install(wanted)) {
+        let reason = match self.options.keeps_connections.then(|| self.install(wanted)) {
             Some(Ok(())) => {
                 self.counts.kept += socket_count;
-                return Ok(!self.check_mode);
+                return Ok(!self.options.check_mode);
             }
             Some(Err(error)) => {
                 self.added = added_before;
@@ -93,7 +93,7 @@ impl Carry<'_> {
                 "the UDP sockets {names} stop working if the replacement acts only when a socket connects: {reason}"
             ));
         }
-        Ok(self.keeps_connections && !self.check_mode)
+        Ok(self.options.keeps_connections && !self.options.check_mode)
     }
 
     /// Whether it is a held socket's flow, and leads to that socket's endpoint.
@@ -105,7 +105,7 @@ impl Carry<'_> {
                 is_masqueraded,
             })
         };
-        flow.protocol == UDP && flow.has_destination_nat() && (is_held(true) || is_held(false))
+        flow.protocol == UDP && flow.has_destination_nat() && [true, false].into_iter().any(is_held)
     }
 
     /// The families that have a connection for which a table of ours must stay.
@@ -147,7 +147,7 @@ impl Carry<'_> {
                     && dormant.iter().all(|it| it.name != table)
             })
         };
-        while_busy(self.patience, find).context("cannot read the nat rules")
+        while_busy(self.options.patience, find).context("cannot read the nat rules")
     }
 
     /// Those that are not held yet, each with its endpoint.
@@ -163,7 +163,7 @@ impl Carry<'_> {
         if open.is_empty() {
             return Ok(BTreeSet::new());
         }
-        for held in while_busy(self.patience, Remains::find)?.sockets {
+        for held in while_busy(self.options.patience, Remains::find)?.sockets {
             open.remove(&held.ends);
         }
         // It serves each of the host's datagrams, unless a rule has changed where that goes.
@@ -183,9 +183,9 @@ impl Carry<'_> {
         }
         // A replacement with a nat rule for the Service serves the next datagram.
         for Translation { rule, .. } in self.other_nat()?.iter().filter(|it| it.rule.translates) {
-            let served = by_service.extract_if(.., |it, _| {
-                let named = (Destination::Host(it.address), Some(UDP), Some(it.port));
-                (rule.destination, rule.protocol, rule.port) == named
+            let served = by_service.extract_if(.., |service, _| {
+                rule.destination == Destination::Host(service.address)
+                    && (rule.protocol, rule.port) == (Some(UDP), Some(service.port))
             });
             self.counts.kept += served.map(|(_, sockets)| sockets.len()).sum::<usize>();
         }

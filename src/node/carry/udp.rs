@@ -80,13 +80,13 @@ pub fn hold(
 /// Those that an earlier purge left in its table.
 pub fn held(ruleset: &mut Ruleset, family: Family) -> Result<Vec<HeldSocket>> {
     let (mut masqueraded, mut found) = (BTreeSet::new(), Vec::new());
-    ruleset.visit_set(family, LASTING, UDP_MASQUERADED.name, |it| {
-        masqueraded.extend(address_in(family, it.key));
+    ruleset.visit_set(family, LASTING, UDP_MASQUERADED.name, |element| {
+        masqueraded.extend(address_in(family, element.key));
     })?;
-    ruleset.visit_set(family, LASTING, UDP_SOCKETS.name, |it| {
-        let (source, destination) = it.key.split_at(it.key.len() / 2);
+    ruleset.visit_set(family, LASTING, UDP_SOCKETS.name, |element| {
+        let (source, destination) = element.key.split_at(element.key.len() / 2);
         if let [Some(source), Some(destination), Some(endpoint)] =
-            [source, destination, it.value].map(|bytes| address_in(family, bytes))
+            [source, destination, element.value].map(|bytes| address_in(family, bytes))
         {
             found.push(HeldSocket {
                 ends: Ends {

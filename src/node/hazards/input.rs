@@ -13,12 +13,17 @@ use crate::rollout::check::{Check, Findings};
 /// IPVS takes its packets before the chains from here on see them.
 const IPVS_PRIORITY: i32 = 99;
 
+enum Clients {
+    Pods,
+    Outside,
+}
+
 /// One kind of Service traffic.
 struct Kind {
     name: &'static str,
     /// What a rule for it would match.
     accept: &'static str,
-    is_from_pods: bool,
+    clients: Clients,
     portals: Vec<Portal>,
     traffic: Traffic,
     /// A rule for only another device is not about it.
@@ -64,22 +69,22 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
         true => site.devices.clone(),
         false => node.devices_holding(is_routable).without(&pod_devices),
     };
-    let kind = |name, accept, is_from_pods, portals: Vec<Portal>| {
+    let kind = |name, accept, clients, portals: Vec<Portal>| {
         let each =
             |value: fn(&Portal) -> u128| portals.iter().map(value).map(Values::one).collect();
-        let traffic = Traffic::new(family, true)
+        let traffic = Traffic::for_node(family)
             .with(Field::Destination, each(|it| Values::number_of(it.address)))
             .with(Field::Protocol, each(|it| it.protocol.into()))
             .with(Field::Port, each(|it| it.port.into()));
-        let (traffic, devices) = match is_from_pods {
-            true => {
+        let (traffic, devices) = match clients {
+            Clients::Pods => {
                 let traffic = traffic.narrowed(Field::Source, &site.pods_in(family));
                 (
                     traffic.narrowed(Field::InDevice, &other_devices.complement()),
                     &pod_devices,
                 )
             }
-            false => (
+            Clients::Outside => (
                 traffic.narrowed(Field::InDevice, &site.devices),
                 &site.devices,
             ),
@@ -92,7 +97,7 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
         Kind {
             name,
             accept,
-            is_from_pods,
+            clients,
             portals,
             traffic,
             site,
@@ -102,19 +107,19 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
         kind(
             "pods' connections to cluster IPs",
             "the Service range",
-            true,
+            Clients::Pods,
             of_family(&services.cluster_ips),
         ),
         kind(
             "connections to node ports",
             "the range of node ports",
-            false,
+            Clients::Outside,
             node_ports.collect(),
         ),
         kind(
             "connections to external and load-balancer addresses",
             "those addresses",
-            false,
+            Clients::Outside,
             of_family(&services.external),
         ),
     ];
@@ -198,9 +203,9 @@ impl Kind {
     /// a Service's very port or address to some hosts knows its clients.
     fn may_be_enough(&self, accepted: &Decision) -> bool {
         let path = accepted.path;
-        match self.is_from_pods {
-            true => path.names(Field::Source) || path.names(Field::InDevice),
-            false => {
+        match self.clients {
+            Clients::Pods => path.names(Field::Source) || path.names(Field::InDevice),
+            Clients::Outside => {
                 path.names(Field::Source)
                     && (path.names(Field::Port) || path.names(Field::Destination))
             }

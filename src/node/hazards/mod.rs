@@ -15,6 +15,7 @@ use anyhow::Result;
 use super::carry;
 use super::options::{self, CIDRS};
 use super::proxy::{Proxy, Settings, Status};
+use super::purge::Options;
 use super::saved::SavedRules;
 use crate::ansible::{Args, Kind, Opt, Report};
 use crate::model::{Node, Values, release};
@@ -22,7 +23,7 @@ use crate::ownership::accepts::{self, Reliance};
 use crate::ownership::firewall::Site;
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::saved::Known;
-use crate::ownership::{Mode, Policy, survey};
+use crate::ownership::{Mode, Policy, Ranges, survey};
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::check::{Check, Findings};
 use node_ports::NodePorts;
@@ -49,28 +50,42 @@ pub const KUBELET_VERSION: Opt = Opt::new(
     "",
     "As the Node reports it. Up to 1.26, kubelet makes KUBE-MARK-MASQ by itself.",
 );
-pub const SAVED_RULES: Opt = Opt::new(
-    "saved_rules",
-    Kind::Choice(&["warn", "purge"]),
-    "warn",
-    "With `purge`, the hazards include those of editing the rule files that are loaded at boot.",
-);
 
-/// For `remove`, and for a switch to each mode. `wanted` is the config that a switch brings.
+/// What the node cannot tell by itself.
+pub struct Given<'a> {
+    pub node_addresses: Vec<IpAddr>,
+    pub pods: Ranges,
+    pub kubelet: Option<(u32, u32)>,
+    /// kube-proxy's, as a switch will leave it.
+    pub wanted_config: Option<&'a ProxyConfig>,
+}
+
+impl Given<'_> {
+    pub fn in_args(args: &Args) -> Self {
+        let addresses = args.list(NODE_ADDRESSES.name).unwrap_or_default();
+        Self {
+            node_addresses: addresses.into_iter().flat_map(str::parse).collect(),
+            pods: options::ranges(args, POD_CIDRS.name),
+            kubelet: args.text(KUBELET_VERSION.name).and_then(release),
+            wanted_config: None,
+        }
+    }
+}
+
+/// For `remove`, and for a switch to each mode.
 pub fn find(
-    args: &Args,
     node: &Node,
     proxies: &[(Status, Proxy)],
-    wanted: Option<&ProxyConfig>,
+    options: &Options,
+    given: &Given,
 ) -> Result<BTreeMap<&'static str, Findings>> {
     let settings = proxies
         .first()
         .map(|(_, it)| it.settings())
         .unwrap_or_default();
-    let texts = args.list(NODE_ADDRESSES.name).unwrap_or_default();
-    let primary: Vec<IpAddr> = texts.into_iter().flat_map(str::parse).collect();
+    let primary = &given.node_addresses;
     let mut site = Site::of(node);
-    site.pods = options::ranges(args, POD_CIDRS.name);
+    site.pods = given.pods.clone();
     if site.pods.0.is_empty() {
         site.pods = settings.pods.clone();
     }
@@ -88,15 +103,13 @@ pub fn find(
     let writes_iptables = candidates
         .iter()
         .any(|it| matches!(it, Mode::Iptables | Mode::Ipvs));
-    let wanted = wanted.map(Settings::in_config);
+    let wanted = given.wanted_config.map(Settings::in_config);
     let wanted = wanted.as_ref().unwrap_or(&settings);
 
     let services = Services::of(node);
-    let kubelet = args.text(KUBELET_VERSION.name).and_then(release);
-    let mut without_iptables = host_ports::judge(node, writes_iptables, kubelet);
-    without_iptables.extend(accept_rules(args, node, &site, &services, &removal));
-    let node_ports =
-        NodePorts::observe(node, &site, &services, (&candidates, &settings), &primary)?;
+    let mut without_iptables = host_ports::judge(node, writes_iptables, given.kubelet);
+    without_iptables.extend(accept_rules(options, node, &site, &services, &removal));
+    let node_ports = NodePorts::observe(node, &site, &services, (&candidates, &settings), primary)?;
     let announcements = local_addresses::announcements(node, &services)?;
     let routes = local_addresses::routes(node, &services)?;
 
@@ -129,7 +142,7 @@ pub fn find(
 }
 
 fn accept_rules(
-    args: &Args,
+    options: &Options,
     node: &Node,
     site: &Site,
     services: &Services,
@@ -140,7 +153,7 @@ fn accept_rules(
         let goes = |chain: &str| doomed.disconnects(table, chain);
         found.extend(accepts::find(node, site, table, &goes));
     }
-    if args.text(SAVED_RULES.name) == Some("purge") {
+    if options.edits_saved_rules {
         let known = Known {
             node,
             policy: &Policy::default(),

@@ -34,8 +34,8 @@ impl Services {
             }
         }
         for is_external in [false, true] {
-            let listed = sets::frontends(&node.sets, |it| {
-                it.name.ends_with("CLUSTER-IP") != is_external
+            let listed = sets::frontends(&node.sets, |set| {
+                set.name.ends_with("CLUSTER-IP") != is_external
             });
             listed
                 .into_iter()

@@ -147,7 +147,8 @@ pub fn find_unsteady(probed: &mut Probed) -> Result<()> {
 }
 
 fn possible(probes: &[Probe], pod: Option<&LivePod>) -> Vec<Probe> {
-    let is_possible = |it: &&Probe| pod.map_or(it.origin != Origin::Pod, |pod| pod.can_try(it));
+    let is_possible =
+        |probe: &&Probe| pod.map_or(probe.origin != Origin::Pod, |pod| pod.can_try(probe));
     probes.iter().filter(is_possible).cloned().collect()
 }
 

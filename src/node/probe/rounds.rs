@@ -92,16 +92,14 @@ pub fn open(probes: &[&Probe], pod: Option<&LivePod>) -> Result<Vec<Connection>>
     // The node's table, also for a pod's probes.
     let has_datagrams = probes.iter().any(|it| it.target.protocol == Protocol::Dns);
     let mut tracked = has_datagrams.then(Tracked::open).flatten();
-    let mut open_for = |from_pod: bool| {
-        let chosen = probes
-            .iter()
-            .filter(|it| (it.origin == Origin::Pod) == from_pod);
+    let mut open_for = |origins: &[Origin]| {
+        let chosen = probes.iter().filter(|it| origins.contains(&it.origin));
         let opened = chosen.map(|it| Connection::open(&it.target, &mut tracked));
         opened.collect::<Vec<_>>().into_iter()
     };
-    let mut on_host = open_for(false);
+    let mut on_host = open_for(&[Origin::Host, Origin::Peer]);
     let mut in_pod = match pod {
-        Some(pod) => pod.namespace.enter(|| Ok(open_for(true)))?,
+        Some(pod) => pod.namespace.enter(|| Ok(open_for(&[Origin::Pod])))?,
         None => Default::default(),
     };
     let next = |probe: &&Probe| match probe.origin {

@@ -28,8 +28,8 @@ impl Trial {
         let pod = earlier.and_then(|_| pods::find(probes, earlier, 1).ok()?.pop());
         let pod = pod.filter(|it| Some(&it.identity) == earlier);
         let (mut probes, blind_spots) = (possible(probes, pod.as_ref()), BlindSpots::find()?);
-        probes.retain(|it| {
-            it.tries_the_rules() && blind_spots.hiding_while_detached(&it.target).is_none()
+        probes.retain(|probe| {
+            probe.tries_the_rules() && blind_spots.hiding_while_detached(&probe.target).is_none()
         });
         probes.sort_by_key(|it| !it.target.required && it.target.protocol != Protocol::Dns);
         Ok(Self {

@@ -57,10 +57,5 @@ fn list(text: &str) -> Vec<String> {
 }
 
 fn ranges(text: &str) -> Ranges {
-    Ranges(
-        list(text)
-            .iter()
-            .flat_map(|it| Ranges::parse_one(it))
-            .collect(),
-    )
+    Ranges::of_valid(&list(text))
 }

@@ -74,8 +74,9 @@ pub fn unclaimed_server() -> Result<Option<Listener>> {
 fn servers(process: Option<&Process>) -> Result<Vec<Listener>> {
     let ports = process.map_or(vec![METRICS_PORT], ports);
     let mut found = sockets::listeners()?;
-    found.retain(|it| {
-        ports.contains(&it.address.port()) && process.is_none_or(|process| process.holds(it))
+    found.retain(|server| {
+        ports.contains(&server.address.port())
+            && process.is_none_or(|process| process.holds(server))
     });
     Ok(found)
 }

@@ -1,20 +1,21 @@
 //! What follows the exchange of a node's pods: the wait for kube-proxy, the purge, and the probes.
 
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::{Worker, limits};
 use crate::node::detach::{self, Attempt};
 use crate::node::observe::look;
 use crate::node::probe::Trial;
-use crate::node::retry::while_busy;
+use crate::node::retry::{poll, while_busy};
 use crate::node::{felix, flows, proxy, purge};
 use crate::ownership::plan::Scope;
+use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy, survey};
 use crate::rollout::lifecycle::State;
 use crate::rollout::messages;
+use crate::rollout::plugin::Traits;
 use crate::rollout::probe::Pod;
 use crate::rollout::progress::Change;
 use crate::rollout::run::{NodeTask, Purge};
@@ -30,7 +31,8 @@ impl<'a> Worker<'a> {
         // meanwhile, and Felix's backend is not worth a delay.
         if spec.status.state == State::RollingBack
             && verify.mode == Some(Mode::Ipvs)
-            && let Err(error) = self.await_felix(|_, it| felix::prepare_for_ipvs(false, it))
+            && let Err(error) =
+                self.await_felix(|_, it| felix::prepare_for_ipvs(&Traits::default(), it))
         {
             self.report.warn(format!("{error:#}"));
         }
@@ -56,11 +58,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Each further round has fewer probes: those that are silent with the rules too prove nothing.
-    fn purge_if_it_works(&mut self, options: &purge::Options) -> Result<purge::Outcome> {
-        let (probes, limits) = (
-            &self.host.spec.verify.probes,
-            limits(self.settings.attempts),
-        );
+    fn purge_if_it_works(&mut self, options: &purge::Options) -> Result<PurgeSummary> {
+        let probes = &self.host.spec.verify.probes;
+        let limits = limits(self.settings.attempts);
         let mut trial = Trial::prepare(probes, limits, self.earlier_pod())?;
         loop {
             let mut silent = Vec::new();
@@ -85,10 +85,7 @@ impl<'a> Worker<'a> {
         let spec = &self.host.spec;
         let goes_on = matches!(spec.change, Some(Change::Switch | Change::Remove))
             && spec.status.state != State::RollingBack;
-        match wait(
-            spec.plugin.follows_kube_proxys_backend,
-            self.settings.wait_timeout,
-        )? {
+        match wait(&spec.plugin, self.settings.wait_timeout)? {
             Some(problem) if goes_on => bail!(problem),
             Some(problem) => self.report.warn(problem),
             None => {}
@@ -103,12 +100,8 @@ impl<'a> Worker<'a> {
     }
 
     fn earlier_pod(&self) -> Option<&'a Pod> {
-        self.host
-            .results
-            .get(&NodeTask::Before)?
-            .probed
-            .pod
-            .as_ref()
+        let before = self.host.results.get(&NodeTask::Before)?;
+        before.probed.pod.as_ref()
     }
 
     fn find_what_kube_proxy_serves(&mut self, policy: &Policy) -> Result<()> {
@@ -123,20 +116,15 @@ impl<'a> Worker<'a> {
 
 /// Ready means only that the container runs: kube-proxy has no readiness probe.
 fn await_sync(mode: Mode, patience: Duration) -> Result<()> {
-    let start = Instant::now();
-    loop {
-        for proxy in proxy::running()? {
-            let status = proxy.status()?;
-            if status.synced && status.mode == Some(mode) {
-                return Ok(());
-            }
-        }
-        if start.elapsed() >= patience {
-            bail!(
-                "kube-proxy has written no rules in {mode} mode after {} s; see its log",
-                patience.as_secs()
-            );
-        }
-        sleep((start.elapsed() / 5).clamp(Duration::from_millis(100), Duration::from_secs(1)));
-    }
+    let has_synced = || -> Result<bool> {
+        let all: Result<Vec<_>> = proxy::running()?.iter().map(|it| it.status()).collect();
+        Ok(all?.iter().any(|it| it.synced && it.mode == Some(mode)))
+    };
+    let is_final = |it: &Result<bool>| !matches!(it, Ok(false));
+    ensure!(
+        poll(patience, Duration::from_secs(1), has_synced, is_final)?,
+        "kube-proxy has written no rules in {mode} mode after {} s; see its log",
+        patience.as_secs()
+    );
+    Ok(())
 }

@@ -4,15 +4,18 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::Worker;
-use crate::ansible::{Args, Kept};
-use crate::node::observe::look;
+use crate::ansible::Kept;
+use crate::model::release;
+use crate::node::hazards::Given;
+use crate::node::observe::{look, look_at_firewalls_too};
 use crate::node::retry::while_busy;
 use crate::node::{connections, info, purge};
-use crate::ownership::Mode;
 use crate::ownership::plan::Scope;
+use crate::ownership::summary::{Connections, PurgeSummary};
+use crate::ownership::{Mode, Ranges};
 use crate::rollout::messages::bad_setting;
 use crate::rollout::node_checks::{self, ForeignService};
 use crate::rollout::operation::Operation;
@@ -42,8 +45,15 @@ impl Worker<'_> {
             }
         };
         let mut looked = self.report.part();
-        let args = Args::parse(&info::MODULE, self.info_options(keep))?;
-        let mut facts = info::facts(&args, run.wanted_config.as_ref(), &mut looked)?;
+        let given = Given {
+            node_addresses: spec.addresses.clone(),
+            pods: Ranges::of_valid(&Vec::from_iter(run.pod_cidrs.split(',').map(str::trim))),
+            kubelet: release(&spec.kubelet_version),
+            wanted_config: run.wanted_config.as_ref(),
+        };
+        let (seen, plan) = while_busy(options.patience, || look_at_firewalls_too(&options.policy))?;
+        let mut facts = info::facts(&seen, &plan, &options, &given, &mut looked)?;
+        drop((seen, plan));
         if run.mode.is_some_and(|it| it != Mode::Iptables) {
             facts.foreign_ipvs_services = self.foreign_to_kube_proxy(keep)?;
         }
@@ -53,14 +63,23 @@ impl Worker<'_> {
         self.result.kubespray = KUBESPRAY_FILES.iter().all(|it| Path::new(it).exists());
         let would_purge = self.check_mode && is_dirty;
         let has_work = spec.change.is_some() || is_dirty;
-        let mut purge = json!({"kept": Kept::abridged(looked.kept)});
+        let mut purge = PurgeSummary {
+            kept: Kept::abridged(looked.kept),
+            ..PurgeSummary::default()
+        };
         if is_dirty {
             let counts = self.forecast_connections(&options)?;
             if would_purge {
-                (purge["removed"], purge["connections"]) = (json!(facts.found), counts);
+                purge.removed.extend(
+                    facts
+                        .found
+                        .iter()
+                        .map(|(kind, count)| (kind.to_string(), *count)),
+                );
+                purge.connections = counts;
             }
         }
-        self.result.purges = vec![purge];
+        self.result.purges = vec![json!(purge)];
         let own = self.result.findings.warnings.iter();
         let warnings = own.chain(looked.warnings.iter().filter(|_| has_work));
         warnings.for_each(|it| self.report.warn(it));
@@ -76,8 +95,8 @@ impl Worker<'_> {
         }
     }
 
-    /// Returns how many would be kept and lost. A drain ends them anyway, and going back must stay open.
-    fn forecast_connections(&mut self, options: &purge::Options) -> Result<Value> {
+    /// A drain ends them anyway, and going back must stay open.
+    fn forecast_connections(&mut self, options: &purge::Options) -> Result<Connections> {
         let mut forecast = connections::forecast(options)?;
         if self.settings.drain.is_some() || self.host.spec.change == Some(Change::SwitchBack) {
             for refusal in std::mem::take(&mut forecast.findings.refusals) {
@@ -85,7 +104,7 @@ impl Worker<'_> {
             }
         }
         self.result.findings.extend(forecast.findings);
-        Ok(json!({"kept": forecast.kept, "lost": forecast.lost}))
+        Ok(forecast.counts)
     }
 
     /// For `--check --diff`.
@@ -110,7 +129,7 @@ impl Worker<'_> {
     fn foreign_to_kube_proxy(&self, keep: Option<Mode>) -> Result<Vec<ForeignService>> {
         let policy = crate::ownership::Policy {
             keep,
-            shared: self.shared_ranges(),
+            shared: Ranges::of_valid(&self.run.shared_cidrs),
             ..Default::default()
         };
         let (mut seen, plan) =
@@ -123,21 +142,5 @@ impl Worker<'_> {
                 .retain(|it| !it.portal().is_some_and(is_routers));
         }
         Ok(info::foreign_services(&seen.node, &plan, &policy))
-    }
-
-    fn info_options(&self, keep: Option<Mode>) -> Map<String, Value> {
-        let (run, host) = (self.run, self.host);
-        let mut given = host.settings.purge.clone();
-        let shared = json!([given.remove("shared_cidrs"), run.shared_cidrs]);
-        let added = [
-            ("shared_cidrs", shared),
-            ("keep_mode", json!(keep)),
-            ("node_addresses", json!(host.spec.addresses)),
-            ("kubelet_version", json!(host.spec.kubelet_version)),
-            ("pod_cidrs", json!(run.pod_cidrs)),
-        ];
-        given.extend(added.map(|(name, value)| (name.to_owned(), value)));
-        given.retain(|name, _| info::MODULE.options.iter().any(|it| it.name == name));
-        given
     }
 }

@@ -79,7 +79,7 @@ fn side_by_side(
         .chunks(probe::most_runs(sampled.unwrap_or_default()))
     {
         thread::scope(|scope| {
-            let threads = Vec::from_iter(group.iter().map(|it| scope.spawn(|| work(it))));
+            let threads = Vec::from_iter(group.iter().map(|host| scope.spawn(|| work(host))));
             results.extend(
                 threads
                     .into_iter()
@@ -144,7 +144,11 @@ impl Worker<'_> {
     fn read_purge_options(&self, keep: Option<Mode>) -> Result<purge::Options, Vec<String>> {
         let mut options = purge::Options::read(self.host.settings.purge.clone())?;
         options.policy.keep = keep;
-        options.policy.shared.0.extend(self.shared_ranges().0);
+        options
+            .policy
+            .shared
+            .0
+            .extend(Ranges::of_valid(&self.run.shared_cidrs).0);
         options.check_mode = self.check_mode;
         Ok(options)
     }
@@ -152,12 +156,6 @@ impl Worker<'_> {
     fn purge_options(&self, keep: Option<Mode>) -> Result<purge::Options> {
         let options = self.read_purge_options(keep);
         options.map_err(|it| anyhow!(it.join("; ")))
-    }
-
-    /// Those that kube-proxy's own config leaves to others.
-    fn shared_ranges(&self) -> Ranges {
-        let texts = self.run.shared_cidrs.iter();
-        Ranges(texts.flat_map(|it| Ranges::parse_one(it)).collect())
     }
 }
 

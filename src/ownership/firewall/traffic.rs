@@ -29,7 +29,7 @@ pub enum Match {
 
 impl Traffic {
     /// The first packets of TCP and UDP connections, from another host or a pod.
-    pub fn new(family: Family, is_for_node: bool) -> Self {
+    pub fn forwarded(family: Family) -> Self {
         let special: &[&str] = match family {
             Family::Ip => &["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"],
             Family::Ip6 => &["::/8", "fe80::/9", "ff00::/8"],
@@ -40,26 +40,29 @@ impl Traffic {
             Family::Ip6 => Values::all(),
         };
         let addresses = every.without(&special.collect());
-        let devices = Values::of_device(b"lo", false).complement();
+        let devices = Values::of_device(b"lo").complement();
         let fields = [
             addresses.clone(),
             addresses,
             [TCP, UDP].map(Values::one).into_iter().collect(),
             Values::between(1u8, u16::MAX),
             devices.clone(),
-            if is_for_node {
-                Values::one(0u8)
-            } else {
-                devices
-            },
+            devices,
         ];
         Self {
             family,
             fields: fields.map(Rc::new),
             state: state::NEW,
             mark: (0, false),
-            is_for_node,
+            is_for_node: false,
         }
+    }
+
+    /// The same, addressed to the node.
+    pub fn for_node(family: Family) -> Self {
+        let mut traffic = Self::forwarded(family).with(Field::OutDevice, Values::one(0u8));
+        traffic.is_for_node = true;
+        traffic
     }
 
     pub fn get(&self, field: Field) -> &Values {

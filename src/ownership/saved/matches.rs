@@ -167,11 +167,9 @@ fn addresses(field: Field, texts: &[&str]) -> Option<Test> {
 }
 
 fn devices(field: Field, names: &[&str], wildcard: char) -> Test {
-    let values = |name: &&str| {
-        Values::of_device(
-            name.trim_end_matches(wildcard).as_bytes(),
-            name.ends_with(wildcard),
-        )
+    let values = |name: &&str| match name.ends_with(wildcard) {
+        true => Values::of_compared_name(name.trim_end_matches(wildcard).as_bytes()),
+        false => Values::of_device(name.as_bytes()),
     };
     Test::Within(field, names.iter().map(values).collect())
 }

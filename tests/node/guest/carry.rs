@@ -60,7 +60,7 @@ pub fn small_node(node: &Node) -> (Network, Vec<Connection>) {
 }
 
 fn counts(carried: usize, lost: usize) -> Value {
-    json!({"carried": carried, "lost": lost})
+    json!({"kept": carried, "carried": carried, "lost": lost})
 }
 
 fn lasting_state(node: &Node) -> Vec<String> {

@@ -67,7 +67,7 @@ fn connections_are_carried_where_ipvs_does_not_forget_them() {
         let [result, _] = during(|| assert_eq!(broken(&busy), [""; 0]), purge);
         assert_eq!(
             result["connections"],
-            json!({"carried": 2 * PATHS.len(), "lost": 0})
+            json!({"kept": 2 * PATHS.len(), "carried": 2 * PATHS.len(), "lost": 0})
         );
         assert_says(&json!(node.sh("ipvsadm -Lnc")), &["ESTABLISHED"]);
         assert_eq!((broken(&busy), broken(&idle)), (vec![], vec![]));
@@ -97,19 +97,25 @@ fn a_feature_that_the_kernel_refuses_is_found_before_a_service_goes() {
                 is_spoiled = run.replace_in_request(good, bad);
             }
             let result = run.finish();
-            assert_eq!(result["connections"], json!({"carried": 0, "lost": 3}));
+            assert_eq!(
+                result["connections"],
+                json!({"kept": 0, "carried": 0, "lost": 3})
+            );
             assert_says(&result["warnings"], &[reason]);
         }
 
         let foreseen = forecast(&options(json!({}))).unwrap();
-        assert_eq!((foreseen.kept, foreseen.findings.refusals.len()), (3, 0));
+        assert_eq!(
+            (foreseen.counts.kept, foreseen.findings.refusals.len()),
+            (3, 0)
+        );
         assert_eq!(
             node.sh(&format!("{REMAINS}; conntrack -L -s 192.0.2.1")),
             ""
         );
         node.sh(NO_TABLES);
         let foreseen = forecast(&options(json!({"keep_mode": "nftables"}))).unwrap();
-        assert_eq!((foreseen.kept, foreseen.lost), (0, 3));
+        assert_eq!((foreseen.counts.kept, foreseen.counts.lost), (0, 3));
         assert_eq!(foreseen.findings.refusals[0].check, Check::Connections);
     });
 }

@@ -86,10 +86,10 @@ fn may_be_a_replacements(table: &str, chain: &str) -> bool {
         && catalog::proxy_chain(table, chain).is_none()
 }
 
-fn may_match(it: &Translation, target: &Target) -> bool {
-    let Translation { family, rule, .. } = it;
+fn may_match(nat: &Translation, target: &Target) -> bool {
+    let Translation { family, rule, .. } = nat;
     // Its rules match by a set, so they look as if for everything. It routes all but node ports.
-    let is_antreas = it.table == "antrea" || it.chain.starts_with("ANTREA-");
+    let is_antreas = nat.table == "antrea" || nat.chain.starts_with("ANTREA-");
     *family == Family::of(target.address.ip())
         && (!is_antreas || target.kind == AddressKind::NodePort)
         && !matches!(rule.destination, Destination::Host(it) if it != target.address.ip())

@@ -12,16 +12,16 @@ use anyhow::{Context, Result};
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
-use super::carry::tables::{self, DETACHING};
-use super::observe::{Observation, look};
-use super::retry::while_busy;
-use super::{flows, records};
 use crate::ansible::Report;
 use crate::kernel::nftables::{Delete, Object, Ruleset};
 use crate::kernel::own_table::{self, Temporary};
 use crate::kernel::xtables::{self, LegacyTable, Lock};
 use crate::kernel::{Busy, SetNames, error_code};
 use crate::model::{Backend, Family, NamedChains, Table};
+use crate::node::carry::tables::{self, DETACHING};
+use crate::node::observe::{Observation, look};
+use crate::node::retry::while_busy;
+use crate::node::{flows, records};
 use crate::ownership::entrances::{self, DETACHED};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::{Policy, catalog};
@@ -103,12 +103,11 @@ impl Detached {
         })
     }
 
-    /// False if there is nothing that can be detached. Call `attach` in any case.
+    /// False if there is nothing that can be detached. Call `take_lock` first, and `attach` in any case.
     pub fn detach(&mut self, patience: Duration, report: &mut Report) -> Result<bool> {
         if self.record.entrances.is_empty() && self.gates.is_empty() {
             return Ok(false);
         }
-        self.take_lock(patience)?;
         if let Err(error) = RECORD.write(&self.record) {
             report.warn(format!(
                 "{error:#}. After a kill, only kube-proxy's restart would have attached its rules again"
@@ -184,7 +183,7 @@ impl Detached {
         all.filter(|it| it.backend == backend).collect()
     }
 
-    fn take_lock(&mut self, patience: Duration) -> Result<()> {
+    pub fn take_lock(&mut self, patience: Duration) -> Result<()> {
         if self.lock.is_none() && !self.of(Backend::Legacy).is_empty() {
             self.lock = Some(while_busy(patience, Lock::try_take)?);
         }

@@ -1,23 +1,26 @@
 //! Keeping kube-proxy's rules until the node is known to do without them.
 
+mod rules;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::detached::Detached;
-pub use super::detached::recover;
 use super::observe::look_at_entrances;
-use super::purge::{self, Options, Outcome};
+use super::purge::{self, Options};
 use super::retry::while_busy;
 use super::{explain_privileges, flows, guard};
 use crate::ansible::Report;
 use crate::kernel::signals;
 use crate::ownership::plan::Scope;
+use crate::ownership::summary::PurgeSummary;
+use rules::Detached;
+pub use rules::recover;
 
 #[derive(Debug)]
 pub enum Attempt {
     /// The node works without the rules, or had none to detach. The purge itself may have failed.
-    Purged(Outcome),
+    Purged(PurgeSummary),
     /// It does not work, and runs on kube-proxy's last rules again.
     Attached {
         /// How long new connections went without them.
@@ -45,15 +48,16 @@ pub fn try_without(
     })
     .map_err(explain_privileges)?;
 
+    rules.take_lock(patience)?;
     let _signals = signals::Deferred::begin()?;
     let detached = rules.detach(patience, report);
     let verdict = detached.and_then(|is_detached| Ok(!is_detached || works()?));
     if let Ok(true) = verdict {
         rules.unlock();
-        let mut outcome = Outcome::default();
-        outcome.add(options, Scope::Ipvs, report);
+        let mut outcome = PurgeSummary::default();
+        purge::add(&mut outcome, options, Scope::Ipvs, report);
         let opened = rules.open_ipvs();
-        outcome.add(options, Scope::Netfilter, report);
+        purge::add(&mut outcome, options, Scope::Netfilter, report);
         // What stays must work as before: a chain that another owner uses, or all after a failure.
         if let Err(error) = opened.and(rules.attach(patience)) {
             outcome.error.get_or_insert(format!("{error:#}"));
