@@ -19,7 +19,8 @@ class ActionModule(TextAction):
             cursor.is_new_batch = False
             cursor.save()
             return {"changed": False}
-        which, error = self._task.args["which"], ""
+        which = self._task.args["which"]
+        ended: object = run_state.PASSED
         if self._task.args.get("failed"):
             # Not through a template: it may quote a node.
             result = task_vars.get("ansible_failed_result") or {}
@@ -27,9 +28,10 @@ class ActionModule(TextAction):
             task = task_vars.get("ansible_failed_task") or {}
             is_secret = task.get("no_log") or result.get("_ansible_no_log") or "censored" in result
             said = "see above" if is_secret else result.get("msg") or "see above"
-            error = f"{self._task.args['failed']}: {said}"
+            ended = {"failed": f"{self._task.args['failed']}: {said}"}
         entry = run_state.host(task_vars["inventory_hostname"])
         notes = entry.setdefault("notes", {})
-        notes[which] = notes.get(which) or error
+        if notes.get(which, run_state.PASSED) == run_state.PASSED:
+            notes[which] = ended
         run_state.write_host(entry)
         return {"changed": False}

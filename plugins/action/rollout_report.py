@@ -16,7 +16,7 @@ class ActionModule(TextAction):
         hosts = rollout_outcome.members(task_vars["ansible_play_batch"])
         report = rollout_outcome.final(hosts, bool(self._task.check_mode))
         cursor, nodes = run_state.cursor(), report["nodes"]
-        cursor.next, cursor.keeps_binaries = "", False
+        cursor.next, cursor.keeps_binaries = None, False
         cursor.save()
         paths, problems = report_file.write_all(hosts, report)
         lines = [*report["messages"], *(f"Report: {path}" for path in paths), *problems]

@@ -26,7 +26,9 @@ class LookupModule(LookupBase):
         cursor, own = run_state.cursor(), variables.get("inventory_hostname")
         match terms:
             case ["next"]:
-                return ["" if cursor.is_new_batch else cursor.next]
+                return [cursor.next]
+            case ["has_next"]:
+                return [cursor.next is not None and not cursor.is_new_batch]
             case ["is_due", stage]:
                 return [cursor.is_due(stage)]
             case ["is_unanswered", stage]:
@@ -91,7 +93,7 @@ def _takes_part(entry: run_state.Entry, which: str) -> bool:
 def _is_to_roll_back() -> bool:
     """Whether the operator's tasks have failed on a host, or lost it."""
     changing = (it for it in run_state.batch() if it["spec"]["is_active"])
-    return any(it.get("notes", {}).get("after_batch") != "" for it in changing)
+    return any(it.get("notes", {}).get("after_batch") != run_state.PASSED for it in changing)
 
 
 def _actors(variables: Any) -> list[str]:

@@ -19,6 +19,8 @@ from ansible import constants
 Entry = dict[str, Any]
 HOLDERS = "unproxy-holders"
 MOST_LOST_CALLS = 3
+# As `Ended` in src/rollout/run.rs.
+PASSED = "passed"
 
 
 @dataclass
@@ -27,8 +29,8 @@ class Cursor:
 
     operation: str = ""
     batching: str = "unknown"
-    next: str = "report"
-    """The stage that is due. It is empty once the report is out."""
+    next: str | None = "report"
+    """The stage that is due. There is none once the report is out."""
     is_new_batch: bool = False
     is_last_batch: bool = False
     if_lost: str = "report"

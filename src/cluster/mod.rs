@@ -4,10 +4,13 @@ mod api;
 mod apply;
 mod checks;
 mod fetch;
+mod locking;
 mod modules;
 mod objects;
 mod plans;
+mod preflight;
 mod reconcile;
+mod server;
 mod services;
 mod snapshot;
 

@@ -5,18 +5,22 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::api::Api;
-use super::api::Forbidden;
-use super::apply::{Failures, Runner, check_permissions, ensure_none, record};
-use super::checks::{Check, Findings, hazards, replacement};
-use super::fetch::{self, Scope};
-use super::objects::{NODE, Object, lease, node_addresses};
+use super::apply::{Executor, check_permissions};
+use super::checks::{Check, Findings};
+use super::fetch::Scope;
+use super::locking::{self, Lock};
+use super::objects::lease::Claim;
+use super::objects::{NODE, Object, node_addresses};
 use super::plans::restore::{self, Choice};
 use super::plans::switch::{Goal, Phase, Switch};
 use super::plans::{self, Names, Plan, Request};
+use super::preflight::{self, Dependants};
+use super::server::{Needs, Server};
 use super::snapshot::Snapshot;
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::ownership::Mode;
 use crate::proxy_config::{Overrides, ProxyConfig};
+use crate::rollout::operation::Operation;
 
 pub const KUBECONFIG: Opt = Opt::new(
     "kubeconfig",
@@ -161,7 +165,8 @@ pub const SWITCH: Module = Module {
 
 pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
     report.removed = Some(BTreeMap::new());
-    let (request, image) = (request(args), args.text("image"));
+    let (mut request, image) = (request(args), args.text("image"));
+    request.backup = args.flag("backup");
     let mode = args.text("mode").and_then(Mode::named);
     let restores = args.text("state") == Some("present");
     let misuses = [
@@ -188,30 +193,36 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
         misuses.join("; ")
     );
 
-    let (api, mut cluster) = look(args, &request, &scope(&request), "mode", report)?;
-    let mut plan = planned(&api, &mut cluster, |cluster| {
-        if restores {
-            return restore::plan(cluster, &request, &Choice { image, mode }, Names::new());
+    // What the user may not read, or an API that is down, must not stop a call that skips its check.
+    let checks_replacement = request.checks(Check::Replacement);
+    let mut needs = match restores {
+        true if checks_replacement => preflight::needs(Operation::Restore),
+        true => Needs::default(),
+        false => preflight::needs(Operation::Remove),
+    };
+    needs.replacements &= checks_replacement;
+    let api = connect(args)?;
+    let (cluster, mut plan) = planned(&api, &scope(&request), needs, |cluster| {
+        describe(cluster, &request, "mode", report)?;
+        match restores {
+            true => restore::plan(cluster, &request, &Choice { image, mode }, Names::new()),
+            false => plans::remove::plan(cluster, &request),
         }
-        if request.checks(Check::Replacement) {
-            fetch::replacements(&api, cluster)?;
-        }
-        plans::remove::plan(cluster, &request, args.flag("backup"))
     })?;
-    let mode = mode
-        .map(|it| restore::mode(&cluster, Some(it)))
-        .transpose()?
-        .flatten();
-    mode.inspect(|it| report.set("mode", it));
-    if restores && request.checks(Check::Replacement) && !plan.steps.is_empty() {
-        fetch::hazards(&api, &mut cluster)?;
-        let is_named = |name| request.nodes.as_ref().is_none_or(|it| it.contains(&name));
-        let nodes: Vec<_> = cluster.all(NODE).filter(|it| is_named(it.name())).collect();
-        replacement::check_restore(&cluster, &nodes, mode, &mut plan.findings);
-    }
-    if !restores && cluster.daemon_set().is_some() && !plan.steps.is_empty() {
-        fetch::hazards(&api, &mut cluster)?;
-        hazards::check(&cluster, None, &mut plan.findings);
+    let judged = cluster.all(NODE).filter(|_| checks_replacement);
+    if restores {
+        let mode = mode.map(|it| restore::mode(&cluster, Some(it)));
+        let mode = mode.transpose()?.flatten();
+        mode.inspect(|it| report.set("mode", it));
+        let nodes = Vec::from_iter(judged.filter(|node| request.names(node.name())));
+        preflight::restore(&cluster, &nodes, mode, &mut plan);
+    } else {
+        let nodes = judged.filter(|node| plan.dependants.contains(node.name()));
+        let dependants = Dependants {
+            on_present_agents: nodes.collect(),
+            ..Dependants::default()
+        };
+        preflight::removal(&cluster, &dependants, &request.skip_checks, &mut plan);
     }
     carry_out(plan, &api, args, report)
 }
@@ -232,18 +243,16 @@ pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
     } else {
         scope(&request)
     };
-    let (api, mut cluster) = look(args, &request, &scope, "previous_mode", report)?;
-    let mut plan = planned(&api, &mut cluster, |it| {
-        plans::switch::plan(it, &request, goal.clone())
+    let (api, needs) = (connect(args)?, preflight::needs(Operation::Switch));
+    let (cluster, mut plan) = planned(&api, &scope, needs, |cluster| {
+        describe(cluster, &request, "previous_mode", report)?;
+        plans::switch::plan(cluster, &request, goal.clone())
     })?;
-    let switch = Switch::to(goal, &cluster, &mut Findings::default())?;
-    let forward = switch.filter(|it| it.phase == Phase::Forward);
-    if let Some(wanted) = forward.map(|it| it.wanted_config().clone()) {
-        report_shared_ranges(Some(&wanted), report);
-        if !plan.steps.is_empty() {
-            fetch::hazards(&api, &mut cluster)?;
-            hazards::check(&cluster, Some(&wanted), &mut plan.findings);
+    if let Some(switch) = Switch::to(goal, &cluster, &mut Findings::default())? {
+        if switch.phase == Phase::Forward {
+            report_shared_ranges(Some(switch.wanted_config()), report);
         }
+        preflight::switch(&cluster, &switch, &mut plan);
     }
     carry_out(plan, &api, args, report)
 }
@@ -262,6 +271,7 @@ fn request(args: &Args) -> Request<'_> {
         finished: args.flag("finished"),
         skip_checks: args.list("skip_checks").unwrap_or_default(),
         wait: args.flag("wait"),
+        backup: false,
     }
 }
 
@@ -274,30 +284,32 @@ fn scope(request: &Request) -> Scope {
 
 /// The call that leaves no node pending may end the rollout, which concerns the whole cluster.
 fn planned(
-    api: &Api,
-    cluster: &mut Snapshot,
-    plan: impl Fn(&mut Snapshot) -> Result<Plan>,
-) -> Result<Plan> {
-    let first = plan(cluster)?;
+    server: &dyn Server,
+    scope: &Scope,
+    needs: Needs,
+    mut plan: impl FnMut(&Snapshot) -> Result<Plan>,
+) -> Result<(Snapshot, Plan)> {
+    let cluster = server.snapshot(scope, needs)?;
+    let first = plan(&cluster)?;
     if cluster.batch.is_none() || !first.pending.is_empty() {
-        return Ok(first);
+        return Ok((cluster, first));
     }
-    *cluster = Snapshot::default();
-    *cluster = fetch::snapshot(api, &Scope::Cluster)?;
-    plan(cluster)
+    drop(cluster);
+    planned(server, &Scope::Cluster, needs, plan)
 }
 
-/// Fetches the snapshot, and reports what the node modules need to know, even if a check then fails.
-fn look(
-    args: &Args,
+fn connect(args: &Args) -> Result<Api> {
+    let patience = args.seconds("wait_timeout");
+    Api::connect(args.path("kubeconfig"), args.text("context"), patience)
+}
+
+/// Reports what the node modules need to know, even if a check then fails.
+fn describe(
+    cluster: &Snapshot,
     request: &Request,
-    scope: &Scope,
     mode_key: &str,
     report: &mut Report,
-) -> Result<(Api, Snapshot)> {
-    let patience = args.seconds("wait_timeout");
-    let api = Api::connect(args.path("kubeconfig"), args.text("context"), patience)?;
-    let cluster = fetch::snapshot(&api, scope)?;
+) -> Result<()> {
     // Another owner's ConfigMap has other keys, and the owner check has more to say about that.
     let config = cluster.proxy_config().unwrap_or_else(|error| {
         report.warn(format!(
@@ -318,7 +330,7 @@ fn look(
         "node_addresses",
         named.filter_map(address_of).collect::<BTreeMap<_, _>>(),
     );
-    Ok((api, cluster))
+    Ok(())
 }
 
 fn report_shared_ranges(config: Option<&ProxyConfig>, report: &mut Report) {
@@ -329,61 +341,39 @@ fn report_shared_ranges(config: Option<&ProxyConfig>, report: &mut Report) {
     );
 }
 
-fn refuse_during_a_run(api: &Api, plan: &mut Plan) -> Result<()> {
-    if plan.steps.iter().all(|it| it.permission().is_none()) {
-        return Ok(());
-    }
-    let found = match api.get(&lease::target()) {
-        Err(error) if error.is::<Forbidden>() => None,
-        found => found?,
-    };
-    if let Some(denial) =
-        found.and_then(|it| lease::holder(&it, jiff::Timestamp::now().as_second()))
+fn carry_out(mut plan: Plan, server: &dyn Server, args: &Args, report: &mut Report) -> Result<()> {
+    plan.findings
+        .skip(&args.list("skip_checks").unwrap_or_default());
+    check_permissions(server, &mut plan)?;
+    if plan.changes_anything()
+        && let Lock::Denied(denial) = locking::look(server, &Claim::default())?
     {
         plan.findings
             .refuse(Check::Lock, denial.to_string(), "Wait until it has ended");
     }
-    Ok(())
-}
-
-fn carry_out(mut plan: Plan, api: &Api, args: &Args, report: &mut Report) -> Result<()> {
-    plan.findings
-        .skip(&args.list("skip_checks").unwrap_or_default());
-    check_permissions(api, &mut plan)?;
-    refuse_during_a_run(api, &mut plan)?;
     report.set("refusals", &plan.findings.refusals);
     report.set("pending_nodes", &plan.pending);
     report.set("down_nodes", &plan.down);
     report.set("awaited_nodes", plan.awaited());
-    plan.findings
-        .warnings
-        .into_iter()
-        .for_each(|it| report.warn(it));
+    plan.findings.warnings.iter().for_each(|it| report.warn(it));
     if !plan.findings.refusals.is_empty() {
         let lines = plan.findings.refusals.iter();
         let lines: Vec<_> = lines.map(ToString::to_string).collect();
         bail!("refused, and nothing was changed: {}", lines.join(" "));
     }
-    report.kept = plan.kept;
+    report.kept = plan.kept.clone();
 
-    let runner = Runner {
-        api,
-        heartbeat: &|| Ok(()),
-        wait: args.flag("wait"),
+    let executor = Executor {
+        server,
+        check_mode: args.check_mode,
+        awaits_deletions: args.flag("wait"),
         wait_timeout: args.seconds("wait_timeout"),
+        claim: None,
+        renewed: server.instant().into(),
     };
-    for step in &plan.steps {
-        if args.check_mode {
-            record(step, report);
-            continue;
-        }
-        let mut failed = Failures::new();
-        if let Err(error) = runner
-            .run(step, &mut failed, report)
-            .and_then(|()| ensure_none(&failed))
-        {
-            bail!("{error:#}. Nothing is lost: run this again to go on from here");
-        }
+    let applied = executor.run(&plan, report);
+    if let Err(error) = applied.and_then(|it| it.require_success()) {
+        bail!("{error:#}. Nothing is lost: run this again to go on from here");
     }
     let verb = match (report.changed, args.check_mode) {
         (false, _) => "is",

@@ -57,6 +57,8 @@ pub struct Run {
     pub awaits_close: bool,
     /// kubeadm's DaemonSet had our node affinity when the last batch ended.
     pub had_affinity: bool,
+    /// The last one that the outcome has.
+    pub interruption: Option<String>,
     /// The Lease is free again, and nothing more changes in the cluster.
     pub has_ended: bool,
     pub outcome: Outcome,
@@ -171,9 +173,29 @@ pub struct NodeSpec {
     pub is_active: bool,
     pub plugin: Traits,
     pub verify: VerifySpec,
-    /// What went wrong in the cluster.
-    pub problem: Option<String>,
+    pub course: Course,
     pub status: NodeStatus,
+}
+
+/// How the steps in the cluster have gone for a host of the batch under way. Its verdict takes a
+/// failure over into `NodeStatus::problems`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Course {
+    #[default]
+    GoesOn,
+    Failed(String),
+    /// Another node of the batch failed first, so this one is neither purged nor probed.
+    CutShort,
+}
+
+impl Course {
+    pub fn problem(&self) -> Option<String> {
+        match self {
+            Self::Failed(problem) => Some(problem.clone()),
+            _ => None,
+        }
+    }
 }
 
 /// What `NodeTask::After` does.
@@ -244,6 +266,13 @@ pub struct Host {
     pub settings: Given,
     pub spec: NodeSpec,
     pub results: BTreeMap<NodeTask, NodeResult>,
-    /// How the operator's task files and the pause ended: empty for well, or else the error.
-    pub notes: BTreeMap<TaskFiles, String>,
+    /// How the operator's task files and the pause ended.
+    pub notes: BTreeMap<TaskFiles, Ended>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ended {
+    Passed,
+    Failed(String),
 }

@@ -3,4 +3,4 @@
 # this, which is quicker. Any other ends with this file again.
 - name: Go on, if the last reply names another stage
   ansible.builtin.include_tasks: "{{ lookup('unproxy.kube.rollout_state', 'next') }}.yml"
-  when: lookup('unproxy.kube.rollout_state', 'next') != ''
+  when: lookup('unproxy.kube.rollout_state', 'has_next')

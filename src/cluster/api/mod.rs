@@ -181,8 +181,12 @@ impl Api {
     /// The server's reason, if it would refuse to create this. Nothing is stored.
     pub fn objection_to(&self, collection: &str, object: &Value) -> Result<Option<String>> {
         let path = format!("{collection}?dryRun=All");
-        let reply = self.request_within(Duration::ZERO, Method::POST, &path, Some(object))?;
-        Ok((reply.status >= 400).then(|| reply.body.text("/message").to_owned()))
+        let reply = self.request(Method::POST, &path, Some(object))?;
+        match reply.status {
+            // These say nothing of the object. A 500 that lasts is a webhook that is down.
+            ..400 | 401 | 429 | 502.. => reply.success().map(|_| None),
+            _ => Ok(Some(reply.body.text("/message").to_owned())),
+        }
     }
 
     /// Returns the server's reason where a disruption budget forbids it for now, or where the

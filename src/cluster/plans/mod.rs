@@ -28,9 +28,15 @@ pub struct Request<'a> {
     pub finished: bool,
     pub skip_checks: Vec<&'a str>,
     pub wait: bool,
+    /// A removal saves kube-proxy's objects first.
+    pub backup: bool,
 }
 
 impl Request<'_> {
+    pub fn names(&self, node: &str) -> bool {
+        self.nodes.as_ref().is_none_or(|it| it.contains(&node))
+    }
+
     pub fn checks(&self, check: Check) -> bool {
         !check.is_among(&self.skip_checks)
     }
@@ -39,12 +45,16 @@ impl Request<'_> {
 #[derive(Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
+    /// Each step brings kube-proxy back, so one node's failure stops none of them.
+    pub ends_an_outage: bool,
     /// What later calls of the same rollout will need, so that it does not stop half-way.
     pub later_permissions: Vec<(&'static str, Target)>,
     pub findings: Findings,
     pub kept: Vec<Kept>,
     /// The nodes that still have work to do once the steps are done.
     pub pending: Names,
+    /// The nodes that a removal is about to leave to the replacement.
+    pub dependants: Names,
     /// The nodes that were asked for and are not Ready.
     pub down: Names,
     /// How things stand afterwards, to follow "kube-proxy is".
@@ -55,12 +65,25 @@ pub struct Plan {
     moved: BTreeMap<String, Progress>,
 }
 
+impl From<Vec<Step>> for Plan {
+    fn from(steps: Vec<Step>) -> Self {
+        Self {
+            steps,
+            ..Self::default()
+        }
+    }
+}
+
 impl Plan {
     pub fn verifying(nodes: Names) -> Self {
         Self {
             to_verify: nodes,
             ..Self::default()
         }
+    }
+
+    pub fn changes_anything(&self) -> bool {
+        self.steps.iter().any(|step| step.permission().is_some())
     }
 
     /// An empty plan that starts where this one ends.
@@ -123,10 +146,16 @@ impl Plan {
     }
 
     fn create(&mut self, cluster: &Snapshot, target: Target, object: Value) {
-        self.create_as(cluster, target, object, String::new());
+        self.create_as(cluster, target, object, None);
     }
 
-    fn create_as(&mut self, cluster: &Snapshot, target: Target, object: Value, what: String) {
+    fn create_as(
+        &mut self,
+        cluster: &Snapshot,
+        target: Target,
+        object: Value,
+        what: Option<String>,
+    ) {
         if cluster.get(&target).is_none() {
             self.steps.push(Step::Write {
                 target,
@@ -147,7 +176,7 @@ impl Plan {
         self.steps.push(Step::Write {
             target,
             verb: "update",
-            what: what.into(),
+            what: Some(what.into()),
             change: Box::new(move |found| {
                 let mut object = found.context(vanished.clone())?;
                 edit(&mut object).map(|()| object)
@@ -253,8 +282,8 @@ impl Plan {
         {
             self.clear_void_labels(cluster, rollout);
             let what = format!("keep off nodes labelled {}; update OnDelete", rollout.key);
-            self.edit(kubeadm::daemon_set(), what, move |it| {
-                rollout.add_affinity(it);
+            self.edit(kubeadm::daemon_set(), what, move |daemon_set| {
+                rollout.add_affinity(daemon_set);
                 Ok(())
             });
         }
@@ -263,8 +292,8 @@ impl Plan {
     pub fn remove_affinity(&mut self, rollout: Rollout) {
         self.steps.push(Step::KeepPods);
         let what = "the original node affinity and update strategy";
-        self.edit(kubeadm::daemon_set(), what, move |it| {
-            rollout.remove_affinity(it);
+        self.edit(kubeadm::daemon_set(), what, move |daemon_set| {
+            rollout.remove_affinity(daemon_set);
             Ok(())
         });
     }

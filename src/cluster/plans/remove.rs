@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
 use crate::ansible::Kept;
-use crate::cluster::checks::{Check, config_source, dependents, owner, replacement, some_of};
+use crate::cluster::checks::{Check, config_source, dependents, owner, some_of};
 use crate::cluster::objects::backup::{self, Backup};
 use crate::cluster::objects::kubeadm::{self, Proxy};
 use crate::cluster::objects::rollout::REMOVAL;
@@ -14,7 +14,7 @@ use crate::cluster::snapshot::Snapshot;
 use crate::model::release;
 use crate::rollout::progress::{Event, Progress};
 
-pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<Plan> {
+pub fn plan(cluster: &Snapshot, request: &Request) -> Result<Plan> {
     let mut plan = Plan::default();
     let chosen = plan.chosen(cluster, request);
     owner::check(cluster, None, &mut plan.findings);
@@ -36,18 +36,12 @@ pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<
             running
         }
     };
-    if request.checks(Check::Replacement) {
-        replacement::check(cluster, &concerned, &mut plan.findings);
-        replacement::warn_of_no_rollback(cluster, &concerned, &mut plan.findings);
-    }
+    plan.dependants = names(&concerned);
     plan.findings.warnings.append(&mut ending.findings.warnings);
     plan.kept = ending.kept;
 
     let ends = request.nodes.is_none() || request.finished && plan.pending.is_empty();
     if ends {
-        if request.checks(Check::Replacement) && cluster.daemon_set().is_some() {
-            replacement::check_for_new_nodes(cluster, &mut plan.findings);
-        }
         plan.steps.append(&mut ending.steps);
         plan.outcome = "out of the cluster".into();
     } else if chosen.is_empty() && !plan.pending.is_empty() {
@@ -55,7 +49,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, with_backup: bool) -> Result<
     } else if !plan.pending.is_empty() {
         plan.outcome += &format!("; not finished: {}", some_of(&plan.pending));
     }
-    if with_backup && plan.steps.iter().any(|step| step.permission().is_some()) {
+    if request.backup && plan.changes_anything() {
         save_first(&mut plan, cluster)?;
     }
     Ok(plan)
@@ -182,7 +176,7 @@ fn save_first(plan: &mut Plan, cluster: &Snapshot) -> Result<()> {
         let step = Step::Write {
             target: backup::target(),
             verb: if exists { "update" } else { "create" },
-            what: "kube-proxy's objects".into(),
+            what: Some("kube-proxy's objects".into()),
             change: Box::new(change),
         };
         plan.steps.insert(0, step);

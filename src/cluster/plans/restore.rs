@@ -41,6 +41,7 @@ pub fn plan(
     to_verify: Names,
 ) -> Result<Plan> {
     let mut plan = Plan::verifying(to_verify);
+    plan.ends_an_outage = true;
     let chosen = plan.chosen(cluster, request);
     plan.refuse_during_a_switch(cluster);
     // A damaged backup stops only what cannot be done without it.
@@ -131,10 +132,14 @@ pub fn plan(
         && !is_deleted
         && found.text(&pod::image_pointer(found)) != image
     {
-        plan.edit(kubeadm::daemon_set(), format!("image {image}"), move |it| {
-            set_image(it, &image);
-            Ok(())
-        });
+        plan.edit(
+            kubeadm::daemon_set(),
+            format!("image {image}"),
+            move |live| {
+                set_image(live, &image);
+                Ok(())
+            },
+        );
     }
     let is_nowhere = wanted.is_empty() && !chosen.is_empty();
     if is_nowhere {
@@ -241,13 +246,13 @@ fn write_mode(
     config_source::check(cluster, daemon_set, findings);
     let settings: String = carried.iter().map(|it| format!("; {it}")).collect();
     let what = format!("mode: {asked}{settings}");
-    let write = move |it: &mut Value| mode_settings::write(it, asked, &carried, &none);
+    let write = move |found: &mut Value| mode_settings::write(found, asked, &carried, &none);
     if cluster.get(&target).is_some() {
         plan.edit(target, what, write);
     } else {
         let mut config_map = config_map.clone();
         write(&mut config_map)?;
-        plan.create_as(cluster, target, config_map, what);
+        plan.create_as(cluster, target, config_map, Some(what));
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub enum Step {
         target: Target,
         /// RBAC's word: `create` or `update`.
         verb: &'static str,
-        what: String,
+        what: Option<String>,
         change: Edit,
     },
     Delete(Target),
@@ -53,6 +53,8 @@ pub enum Step {
         timeout: Duration,
     },
     Restart(Vec<StalePod>),
+    /// Does nothing, but keeps a failure from spreading to further nodes.
+    NextBatch,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +64,15 @@ pub enum Pods {
 }
 
 impl Step {
+    /// Whether every earlier step must have succeeded on every node. A write may reach any node,
+    /// and a drain or a restart would only delay the rollback of a batch that has failed.
+    pub fn relies_on_all(&self) -> bool {
+        !matches!(
+            self,
+            Self::Mark { .. } | Self::Cordon { .. } | Self::Await { .. } | Self::Swap { .. }
+        )
+    }
+
     /// The verb and object that the step needs leave for. `None` where it can do without any.
     pub fn permission(&self) -> Option<(&'static str, Target)> {
         match self {
@@ -72,7 +83,7 @@ impl Step {
             }
             Self::Evict { .. } => Some(("create", EVICTION.at("", ""))),
             Self::Restart(pods) => Some(("delete", POD.at(&pods.first()?.namespace, ""))),
-            Self::Await { .. } | Self::KeepPods => None,
+            Self::Await { .. } | Self::KeepPods | Self::NextBatch => None,
         }
     }
 
@@ -80,8 +91,10 @@ impl Step {
     pub fn describe(&self) -> Option<String> {
         let some_of = crate::rollout::some_of;
         Some(match self {
-            Self::Write { target, what, .. } if what.is_empty() => format!("+ {target}"),
-            Self::Write { target, what, .. } => format!("+ {target}: {what}"),
+            Self::Write { target, what, .. } => match what {
+                Some(what) => format!("+ {target}: {what}"),
+                None => format!("+ {target}"),
+            },
             Self::Delete(target) => format!("- {target}"),
             Self::Mark {
                 node,
@@ -107,7 +120,7 @@ impl Step {
                 let names = pods.iter().map(|it| format!("{}/{}", it.namespace, it.pod));
                 format!("- Pod {}, to restart it", some_of(&names.collect()))
             }
-            Self::Await { .. } | Self::KeepPods => return None,
+            Self::Await { .. } | Self::KeepPods | Self::NextBatch => return None,
         })
     }
 }

@@ -8,17 +8,21 @@ use serde_json::{Value, json};
 
 use super::half_done;
 use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes};
-use super::server::{Lock, Needs, Server};
 use crate::cluster::checks::{Findings, hazards};
+use crate::cluster::fetch::Scope;
+use crate::cluster::locking::{self, Lock};
 use crate::cluster::objects::lease::Claim;
 use crate::cluster::objects::rollout::{self, REMOVAL};
 use crate::cluster::objects::{KUBELET_VERSION, Object, kubeadm, node_addresses};
 use crate::cluster::plans::switch::under_way;
+use crate::cluster::preflight;
+use crate::cluster::server::Server;
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::machine::Machine;
 use crate::rollout::messages::SAME_SETTINGS;
+use crate::rollout::operation::Operation;
 use crate::rollout::some_of;
 
 #[derive(Deserialize)]
@@ -48,11 +52,8 @@ pub struct Reply {
     unfinished: Vec<String>,
 }
 
-pub fn audit(server: &mut dyn Server, call: Call) -> Result<Reply> {
-    let cluster = server.snapshot(Needs {
-        replacements: true,
-        hazards: true,
-    })?;
+pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
+    let cluster = server.snapshot(&Scope::Cluster, preflight::needs(Operation::Remove))?;
     let pod_cidrs = cluster.get(&kubeadm::settings()).map(kubeadm::pod_cidrs);
     let (mut info_options, mut mismatches) = (BTreeMap::new(), BTreeMap::new());
     let nodes = Nodes::of(&cluster);
@@ -100,9 +101,9 @@ fn all_hazards(cluster: &Snapshot) -> BTreeMap<&'static str, Findings> {
 }
 
 /// Who has the Lease, which nodes are half done, and the next command. Empty if nothing is under way.
-pub fn unfinished_rollout(server: &mut dyn Server, cluster: &Snapshot) -> Result<Vec<String>> {
+pub fn unfinished_rollout(server: &dyn Server, cluster: &Snapshot) -> Result<Vec<String>> {
     let mut lines = Vec::new();
-    if let Lock::Denied(denial) = server.lock(&Claim::default(), true)? {
+    if let Lock::Denied(denial) = locking::look(server, &Claim::default())? {
         lines.push(format!("[lock] {denial}."));
     }
     let half_done = half_done(cluster);

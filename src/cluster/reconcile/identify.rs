@@ -3,14 +3,15 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::server::Needs;
 use super::{Member, Reconciler, Refusals};
-use crate::cluster::objects::{NODE, Object, node_machine};
-use crate::cluster::snapshot::Snapshot;
+use crate::cluster::objects::{Kind, NAMESPACE, NODE, Object, node_machine};
+use crate::cluster::services::unless_forbidden;
+use crate::cluster::snapshot::{self, Snapshot};
 use crate::rollout::check::{Check, Refusal};
 use crate::rollout::machine::{self, Machine};
 use crate::rollout::operation::Operation;
 use crate::rollout::protocol::{Next, Stage};
+use crate::rollout::run::ClusterInfo;
 use crate::rollout::some_of;
 
 pub const NOT_THEIR_CLUSTER: &str =
@@ -87,7 +88,16 @@ impl Member {
 impl Reconciler<'_> {
     /// Each call may go through another control-plane host, with another kubeconfig.
     pub(super) fn require_own_cluster(&mut self) -> Result<()> {
-        let found = self.server.cluster()?;
+        let namespace = Kind::new("Namespace", "v1", "namespaces").at("", NAMESPACE);
+        let uid = |object: Value| object.text("/metadata/uid").to_owned();
+        let found = ClusterInfo {
+            server: self.server.address(),
+            service_uid: self.server.get(&snapshot::api_service())?.map(uid),
+            uid: unless_forbidden(self.server.get(&namespace))?
+                .flatten()
+                .map(uid),
+            ..ClusterInfo::default()
+        };
         let is_foreign = self.run.foreign_clusters.iter().any(|it| it.is(&found));
         let own = self.run.outcome.cluster.get_or_insert(found.clone());
         ensure!(own.is(&found) && !is_foreign, NOT_THEIR_CLUSTER);
@@ -96,10 +106,11 @@ impl Reconciler<'_> {
 
     /// Ahead of the Lease, since this may be the wrong cluster. `None` if the plan is to follow.
     pub(super) fn identify(&mut self) -> Result<Option<Next>> {
-        let is_plain = |it: &Member| {
-            let reported = it.host.spec.machine.as_ref();
-            it.machine()
-                .is_none_or(|host| reported.is_some_and(|it| it.is(host)))
+        let is_plain = |member: &Member| {
+            let reported = member.host.spec.machine.as_ref();
+            member
+                .machine()
+                .is_none_or(|host| reported.is_some_and(|node| node.is(host)))
         };
         let checked = || self.members.iter().filter_map(Member::checked);
         // The end of such a run would change every Node, with only their names to go by.
@@ -115,18 +126,16 @@ impl Reconciler<'_> {
                     .into(),
                 remedy: "Make one of them reachable".into(),
             };
-            let cluster = self.server.snapshot(Needs::default())?;
-            return self
-                .refuse(&cluster, vec![(String::new(), refusal)])
-                .map(Some);
+            let cluster = self.snapshot()?;
+            return self.refuse(&cluster, vec![refusal].into()).map(Some);
         }
         if self.members.iter().all(is_plain) {
             return Ok(None);
         }
-        let cluster = self.server.snapshot(Needs::default())?;
+        let cluster = self.snapshot()?;
         let nodes = Nodes::of(&cluster);
-        let (mut any_proved, mut any_found, mut refusals) = (false, false, Refusals::new());
-        for member in &mut self.members {
+        let (mut any_proved, mut any_found, mut refusals) = (false, false, Refusals::default());
+        for member in self.members.iter_mut() {
             let Some(machine) = member.machine() else {
                 continue;
             };
@@ -140,7 +149,7 @@ impl Reconciler<'_> {
                 Identity::Mismatch(refusal) => refusal,
                 Identity::NoNode => no_node(&spec.node, &cluster),
             };
-            refusals.push((name.clone(), refusal.clone()));
+            refusals.add(name, [refusal.clone()]);
             member.host.spec.status.checks.refusals.push(refusal);
         }
         if any_proved {

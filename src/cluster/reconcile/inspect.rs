@@ -31,13 +31,12 @@ impl Procedure for Inspection {
 
 impl Reconciler<'_> {
     pub(super) fn inspect(&mut self, cluster: &Snapshot) -> Result<Next> {
-        let mut refusals = Refusals::new();
-        for member in &mut self.members {
+        let mut refusals = Refusals::default();
+        for member in self.members.iter_mut() {
             member.note_what_was_not_tried(&self.run, NodeTask::Check);
             let (name, status) = (&member.host.name, &mut member.host.spec.status);
             verdict::check_rehearsal(status.rehearsal.as_ref(), &mut status.checks);
-            let own = status.checks.refusals.iter();
-            refusals.extend(own.map(|it| (name.clone(), it.clone())));
+            refusals.add(name, status.checks.refusals.clone());
         }
         if !refusals.is_empty() && self.run.operation != Operation::Verify {
             return self.refuse(cluster, refusals);
@@ -51,9 +50,9 @@ impl Reconciler<'_> {
 
     fn sum_up_rehearsal(&mut self) {
         let has_passed = |it: &Member| it.host.spec.status.rehearsal == Some(Rehearsal::Passed);
-        let answers_from = |it: &Member, origin| {
-            let mut answered = it.seen(NodeTask::Check).answered();
-            answered.any(|it| it.origin == origin)
+        let answers_from = |member: &Member, origin| {
+            let mut answered = member.seen(NodeTask::Check).answered();
+            answered.any(|probe| probe.origin == origin)
         };
         let those = |wanted: &dyn Fn(&Member) -> bool| {
             let found = self.members.iter().filter(|it| wanted(it));
@@ -89,7 +88,7 @@ impl Reconciler<'_> {
         let tried = all().flat_map(|it| it.outcomes()).map(|it| &it.probe);
         let dead = served.dead_everywhere(tried).into_iter();
         let mut problems = Vec::from_iter(dead.map(|it| format!("{it} answers on no node.")));
-        for member in self.members.iter_mut().filter(|it| it.is(State::Unchanged)) {
+        for member in self.members.in_state_mut(State::Unchanged) {
             let mut verdict = served.judge(member.seen(NodeTask::Check));
             if let refusals @ [_, ..] = &member.host.spec.status.checks.refusals[..] {
                 verdict = verdict::Verdict {
@@ -108,7 +107,10 @@ impl Reconciler<'_> {
             status.not_verified.extend(verdict.not_verified);
             self.reply.verified.insert(name.clone(), verdict.verified);
         }
-        let (sound, all) = (self.in_state(State::Done).count(), self.members.len());
+        let (sound, all) = (
+            self.members.in_state(State::Done).count(),
+            self.members.len(),
+        );
         let mut lines = vec![format!("Services answer on {sound} of {all} nodes.")];
         let has_failed = sound < all || !problems.is_empty();
         lines.extend(problems);

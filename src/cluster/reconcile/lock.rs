@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::server::{Lock, Needs};
 use super::{Reconciler, half_done};
 use crate::cluster::api::Unreachable;
+use crate::cluster::locking::{self, Lock};
 use crate::cluster::objects::lease::{self, Claim, Denial};
 use crate::rollout::check::{Check, Refusal};
 use crate::rollout::messages::MAY_BE_ITS_BATCH;
 use crate::rollout::protocol::{Next, Stage};
-use crate::rollout::settings::{Pause, Settings, TaskFiles};
+use crate::rollout::settings::{Pause, TaskFiles};
 
 pub enum Hold {
     /// Also where the run needs none.
@@ -33,7 +33,12 @@ impl Reconciler<'_> {
         let must_be_ours = self.run.holds_lock && !(self.call.repeated && self.may_end());
         let may_roll_back = self.call.stage == Stage::Stop
             || (self.members.iter()).any(|it| it.host.spec.status.state.is_in_doubt());
-        match self.server.lock(&self.claim(), only_looks) {
+        let attempt = if only_looks {
+            locking::look
+        } else {
+            locking::take
+        };
+        match attempt(self.server, &self.claim()) {
             Ok(Lock::Denied(denial)) => return Ok(Hold::Denied(denial)),
             Ok(Lock::Taken) if must_be_ours => {
                 return Ok(Hold::Regained(format!(
@@ -56,7 +61,7 @@ impl Reconciler<'_> {
 
     /// Another run has the cluster.
     pub(super) fn give_way(&mut self, denial: Denial) -> Result<Next> {
-        let cluster = self.server.snapshot(Needs::default())?;
+        let cluster = self.snapshot()?;
         let refusal = Refusal {
             check: Check::Lock,
             problem: denial.to_string(),
@@ -82,14 +87,14 @@ impl Reconciler<'_> {
         const MARGIN: Duration = Duration::from_secs(60);
         const FOR_THE_OPERATOR: u64 = 300;
         const FOR_EACH_HOST: u64 = 2;
-        let until_next_call = self.longest(|it: &Settings| {
-            let has_tasks = TaskFiles::ALL.into_iter().any(|which| it.has(which));
-            let pause = match it.pause {
+        let until_next_call = self.members.longest(|settings| {
+            let has_tasks = TaskFiles::ALL.into_iter().any(|which| settings.has(which));
+            let pause = match settings.pause {
                 Some(Pause::Seconds(seconds)) => seconds,
                 _ => 0,
             };
-            let waits = has_tasks || it.pause == Some(Pause::Confirm);
-            it.wait_timeout + Duration::from_secs(pause + u64::from(waits) * FOR_THE_OPERATOR)
+            let waits = has_tasks || settings.pause == Some(Pause::Confirm);
+            settings.wait_timeout + Duration::from_secs(pause + u64::from(waits) * FOR_THE_OPERATOR)
         });
         // In a play of the operator's, its own serial makes the batch.
         let hosts = self.run.largest_batch.max(self.call.batch.len());

@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 use crate::cluster::snapshot::Snapshot;
+use crate::rollout::check::Check;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::probe::{Origin, Probe};
 use crate::rollout::progress::Change;
-use crate::rollout::run::{Host, NodeResult, NodeSpec, NodeTask, Run};
+use crate::rollout::run::{Course, Ended, Host, NodeResult, NodeSpec, NodeTask, Run};
 use crate::rollout::settings::{Settings, TaskFiles};
 use crate::rollout::verdict::{self, Seen};
 
@@ -50,6 +51,11 @@ impl Member {
         let spec = &mut self.host.spec;
         spec.status.state = spec.status.state.after(event);
         spec.tasks.clear();
+    }
+
+    /// Its verdict in the batch under way.
+    pub fn is_sound(&self) -> bool {
+        self.host.spec.course == Course::GoesOn && self.host.spec.status.problems.is_empty()
     }
 
     pub fn changes(&self, change: Change) -> bool {
@@ -108,11 +114,29 @@ impl Member {
     pub fn own_tasks_problem(&self, which: TaskFiles) -> Option<String> {
         let is_due = self.settings.has(which)
             || which == TaskFiles::AfterBatch && self.settings.pause.is_some();
-        match self.host.notes.get(&which).map(String::as_str) {
+        match self.host.notes.get(&which) {
             _ if self.changes(Change::HandOver) => None,
-            Some("") => None,
-            Some(error) => Some(error.into()),
+            Some(Ended::Passed) => None,
+            Some(Ended::Failed(error)) => Some(error.clone()),
             None => is_due.then(|| format!("{} did not finish", which.variable())),
         }
+    }
+
+    pub fn is_kubesprays(&self, cluster_shows_it: bool) -> bool {
+        let shows = cluster_shows_it || self.settings.inventory.shows_kubespray();
+        self.settings.kubespray.unwrap_or(shows)
+    }
+
+    /// And wants to know that another could take its place.
+    pub fn ends_a_working_pod(&self) -> bool {
+        let keeps_it = self.changes(Change::Restore) || self.changes(Change::Clean);
+        !keeps_it
+            && !self.host.spec.progress.is_half_done()
+            && self.settings.checks(Check::Scheduling)
+    }
+
+    pub fn is_prepared(&self) -> bool {
+        let has_tasks = self.settings.prepares() || self.settings.has(TaskFiles::AlwaysAfterBatch);
+        has_tasks && !self.changes(Change::HandOver)
     }
 }

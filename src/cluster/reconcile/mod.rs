@@ -8,65 +8,76 @@ mod identify;
 mod inspect;
 mod lock;
 mod member;
+mod members;
 pub mod module;
 mod procedure;
+mod refusals;
 mod remove;
 mod restore;
 mod schedule;
-mod server;
 #[cfg(test)]
 mod simulation;
 mod stages;
 mod switch;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde_json::Value;
 
-use super::apply::{Failure, Failures};
+use super::api::{Unavailable, Unreachable};
+use super::apply::{Applied, Executor, Failure, Failures};
+use super::fetch::Scope;
+use super::locking;
+use super::objects::lease::Denial;
 use super::objects::rollout::{CORDONED, REMOVAL, Rollout, SWITCH};
 use super::objects::{NODE, Object};
-use super::plans::{Names, Request, Step};
+use super::plans::{Names, Plan, Step};
+use super::server::{Needs, Server};
+use super::services::Endpoints;
 use super::snapshot::Snapshot;
-use crate::rollout::check::{Check, Findings, Refusal};
-use crate::rollout::lifecycle::{Event, State};
+use crate::ansible::Report;
+use crate::rollout::check::Findings;
+use crate::rollout::lifecycle::Event;
 use crate::rollout::messages;
 use crate::rollout::operation::Operation;
 use crate::rollout::protocol::{Batching, Call, Next, Reply, Stage};
-use crate::rollout::run::{Host, Run};
+use crate::rollout::run::{Course, Run};
 use crate::rollout::settings::Settings;
 use lock::Hold;
 use member::Member;
-use procedure::Procedure;
-use server::{Needs, Server, concerns_this_call};
-
-/// Each with the name of its host, which is empty for the cluster.
-type Refusals = Vec<(String, Refusal)>;
+use members::Members;
+use procedure::{Procedure, View};
+use refusals::Refusals;
 
 struct Reconciler<'a> {
-    server: &'a mut dyn Server,
+    server: &'a dyn Server,
+    report: &'a mut Report,
     procedure: &'static dyn Procedure,
     call: Call,
     run: Run,
-    members: Vec<Member>,
+    members: Members,
+    endpoints: Endpoints,
     check_mode: bool,
     reply: Reply,
 }
 
-fn reconcile(server: &mut dyn Server, mut call: Call, check_mode: bool) -> Result<Reply> {
-    let (mut members, mut bad_settings) = (Vec::new(), Refusals::new());
+fn reconcile(
+    server: &dyn Server,
+    mut call: Call,
+    check_mode: bool,
+    report: &mut Report,
+) -> Result<Reply> {
+    let (mut members, mut bad_settings) = (Vec::new(), Refusals::default());
     for host in std::mem::take(&mut call.hosts) {
         match Settings::read(&host.settings, call.operation) {
             Ok(settings) => members.push(Member::new(host, settings)),
             Err(found) => {
-                let refusals = found.into_iter().map(messages::bad_setting);
-                bad_settings.extend(refusals.map(|it| (host.name.clone(), it)));
+                bad_settings.add(&host.name, found.into_iter().map(messages::bad_setting));
             }
         }
     }
     let mut reconciler = Reconciler {
         server,
+        report,
         procedure: match call.operation {
             Operation::Remove => &remove::Removal,
             Operation::Switch => &switch::ModeSwitch,
@@ -75,7 +86,8 @@ fn reconcile(server: &mut dyn Server, mut call: Call, check_mode: bool) -> Resul
         },
         run: call.run.take().unwrap_or_default(),
         call,
-        members,
+        members: Members(members),
+        endpoints: Endpoints::default(),
         check_mode,
         reply: Reply::default(),
     };
@@ -118,13 +130,13 @@ impl Reconciler<'_> {
     fn into_reply(mut self, next: Next) -> Reply {
         let has_begun = self.run.holds_lock || self.run.hosts_done > 0 || self.run.awaits_close;
         let only_checks = matches!(next.stage, Stage::Survey | Stage::Plan) && !has_begun;
-        for Member { host, .. } in &self.members {
+        for Member { host, .. } in self.members.iter() {
             let is_in_doubt = host.spec.status.state.is_in_doubt();
             self.reply
                 .in_doubt
                 .extend(is_in_doubt.then(|| host.name.clone()));
         }
-        let specs = self.members.into_iter().map(|it| it.into_spec(&self.run));
+        let specs = self.members.0.into_iter().map(|it| it.into_spec(&self.run));
         Reply {
             next,
             if_lost: match only_checks || self.run.has_ended {
@@ -132,6 +144,7 @@ impl Reconciler<'_> {
                 false => Stage::Stop,
             },
             specs: specs.collect(),
+            changes: self.report.diff.clone(),
             outcome: self.run.outcome.clone(),
             run: self.run,
             ..self.reply
@@ -158,7 +171,7 @@ impl Reconciler<'_> {
             self.run.outcome.fail_first(vec![line]);
         }
         if self.run.holds_lock
-            && let Err(error) = self.server.unlock(&self.call.id)
+            && let Err(error) = locking::release(self.server, &self.call.id)
         {
             self.warn(format!("the Lease stays until it expires: {error:#}"));
         }
@@ -175,15 +188,16 @@ impl Reconciler<'_> {
     }
 
     fn note_refusals(&mut self, refusals: Refusals) {
-        let mut unclaimed = refusals.clone();
-        for member in &mut self.members {
+        let mut unclaimed = refusals.of_hosts.clone();
+        for member in self.members.iter_mut() {
             let own = unclaimed.extract_if(.., |it| it.0 == member.host.name);
             if own.count() > 0 {
                 member.take(Event::Refuse);
             }
         }
+        let unclaimed = unclaimed.into_iter().map(|it| it.1);
         self.run.outcome.checks.extend(Findings {
-            refusals: unclaimed.into_iter().map(|it| it.1).collect(),
+            refusals: unclaimed.chain(refusals.of_cluster.clone()).collect(),
             warnings: Vec::new(),
         });
         let heading = match self.run.hosts_done {
@@ -191,9 +205,7 @@ impl Reconciler<'_> {
             _ => "Refused, and no further node was touched.",
         };
         let lines = [heading.into()].into_iter();
-        self.run
-            .outcome
-            .fail(lines.chain(messages::refusals(refusals)));
+        self.run.outcome.fail(lines.chain(refusals.lines()));
     }
 
     fn warn(&mut self, warning: impl Into<String>) {
@@ -208,101 +220,84 @@ impl Reconciler<'_> {
         self.call.batching != Batching::Unknown
     }
 
-    fn in_state(&self, state: State) -> impl Iterator<Item = &Member> + Clone {
-        self.members.iter().filter(move |it| it.is(state))
-    }
-
-    fn in_state_mut(&mut self, state: State) -> impl Iterator<Item = &mut Member> {
-        self.members.iter_mut().filter(move |it| it.is(state))
-    }
-
-    fn hosts_in(&self, state: State) -> impl Iterator<Item = &Host> + Clone {
-        self.in_state(state).map(|it| &it.host)
-    }
-
-    fn nodes_in(&self, state: State) -> Names {
-        self.hosts_in(state)
-            .map(|it| it.spec.node.clone())
-            .collect()
-    }
-
-    /// The Nodes of those pending hosts that are `wanted`.
-    fn due<'a>(&self, cluster: &'a Snapshot, wanted: impl Fn(&Member) -> bool) -> Vec<&'a Value> {
-        let due = self.in_state(State::Pending).filter(|it| wanted(it));
-        due.filter_map(|it| it.node(cluster)).collect()
-    }
-
-    /// For the settings that all hosts agree on.
-    fn settings(&self) -> &Settings {
-        &self.members[0].settings
-    }
-
-    /// The checks that are not a node's own are left out only if every host leaves them out.
-    fn skipped(&self) -> Vec<&'static str> {
-        let is_skipped = |name: &&str| {
-            let mut hosts = self.members.iter();
-            hosts.all(|it| it.settings.skipped.iter().any(|it| it == name))
-        };
-        let names = Check::SKIPPABLE.iter().copied();
-        names.filter(is_skipped).collect()
-    }
-
-    /// A removal checks the replacement by each host's own settings, so the plans leave that out.
-    fn request<'a>(&self, nodes: &[&'a Value], finished: bool) -> Request<'a> {
-        Request {
-            nodes: Some(nodes.iter().map(|it| it.name()).collect()),
-            finished,
-            skip_checks: [self.skipped(), vec![Check::Replacement.name()]].concat(),
-            wait: true,
+    fn view<'a>(&'a self, cluster: &'a Snapshot) -> View<'a> {
+        View {
+            cluster,
+            run: &self.run,
+            members: &self.members,
+            whole_fleet: self.call.whole_fleet,
         }
     }
 
-    fn longest(&self, duration: impl Fn(&Settings) -> Duration) -> Duration {
-        let each = self.members.iter().map(|it| duration(&it.settings));
-        each.max().unwrap_or_default()
+    fn snapshot(&self) -> Result<Snapshot> {
+        self.server.snapshot(&Scope::Cluster, Needs::default())
     }
 
-    fn batch_snapshot(&mut self, needs: Needs) -> Result<Snapshot> {
+    fn batch_snapshot(&self, needs: Needs) -> Result<Snapshot> {
         let nodes = self.members.iter().map(|it| it.host.spec.node.clone());
-        match self.procedure.reads_every_node() {
-            true => self.server.snapshot(needs),
-            false => self.server.snapshot_of(nodes.collect(), needs),
-        }
+        let scope = match self.procedure.reads_every_node() {
+            true => Scope::Cluster,
+            false => Scope::Batch(nodes.collect()),
+        };
+        self.server.snapshot(&scope, needs)
     }
 
-    /// An error of no one node's is that of all `nodes`, unless another host should try.
-    fn apply(&mut self, steps: &[Step], nodes: Names) -> Result<Failures> {
-        let timeout = self.longest(|it| it.rollout_timeout);
-        match self.server.apply(steps, timeout) {
+    fn execute(&mut self, plan: &Plan) -> Result<Applied> {
+        let executor = Executor {
+            server: self.server,
+            check_mode: self.check_mode,
+            awaits_deletions: true,
+            wait_timeout: self.members.longest(|it| it.rollout_timeout),
+            claim: self.run.holds_lock.then(|| self.claim()),
+            renewed: self.server.instant().into(),
+        };
+        executor.run(plan, self.report)
+    }
+
+    /// What ends the plan, and is no failure of a node in `batch`, is the failure of them all.
+    fn apply(&mut self, plan: &Plan, batch: Names) -> Result<Applied> {
+        let is_foreign = |applied: &Applied| applied.failures.keys().all(|it| !batch.contains(it));
+        let why = match self.execute(plan) {
+            Ok(applied) if applied.is_cut_short && is_foreign(&applied) => applied.reasons(),
+            Err(error) if !concerns_this_call(&error) => format!("{error:#}"),
+            outcome => return outcome,
+        };
+        let failure = |node| (node, Failure::Request(why.clone()));
+        Ok(Applied {
+            failures: batch.into_iter().map(failure).collect(),
+            is_cut_short: true,
+        })
+    }
+
+    /// For steps that concern no batch. Their failure fails the run.
+    fn apply_or_fail(&mut self, plan: &Plan) -> Result<()> {
+        match self.execute(plan).and_then(|it| it.require_success()) {
             Err(error) if !concerns_this_call(&error) => {
-                let failure = Failure::Request(format!("{error:#}"));
-                Ok(nodes.into_iter().map(|it| (it, failure.clone())).collect())
+                self.run.outcome.fail([format!("{error:#}")]);
+                Ok(())
             }
             outcome => outcome,
         }
     }
 
-    /// For steps that concern no node in particular. Their failure fails the run.
-    fn apply_or_fail(&mut self, steps: &[Step]) -> Result<()> {
-        for failure in self.apply(steps, [String::new()].into())?.values() {
-            self.run.outcome.fail([failure.to_string()]);
-        }
-        Ok(())
-    }
-
-    fn note(&mut self, failures: Failures) {
-        for Member { host, .. } in &mut self.members {
+    fn note(&mut self, failures: &Failures) {
+        for Member { host, .. } in self.members.iter_mut() {
             if let Some(failure) = failures.get(&host.spec.node) {
-                host.spec.problem = Some(failure.to_string());
+                host.spec.course = Course::Failed(failure.to_string());
             }
         }
     }
 }
 
+/// Whether the same call may fare otherwise on another host, or must find that the Lease has gone.
+fn concerns_this_call(error: &anyhow::Error) -> bool {
+    error.is::<Unreachable>() || error.is::<Unavailable>() || error.is::<Denial>()
+}
+
 fn half_done(cluster: &Snapshot) -> Names {
     let is_half_done = |node: &&Value| {
         let mut rollouts = [REMOVAL, SWITCH].into_iter();
-        rollouts.any(|it| cluster.progress(it, node).is_half_done())
+        rollouts.any(|rollout| cluster.progress(rollout, node).is_half_done())
     };
     let nodes = cluster.all(NODE).filter(is_half_done);
     nodes.map(|it| it.name().to_owned()).collect()
@@ -311,15 +306,10 @@ fn half_done(cluster: &Snapshot) -> Names {
 /// Also what a killed run cordoned. A node that may have no Services takes no pods.
 fn uncordon(cluster: &Snapshot) -> Vec<Step> {
     let half_done = half_done(cluster);
-    let is_due = |it: &&Value| it.label(CORDONED).is_some() && !half_done.contains(it.name());
+    let is_due = |node: &&Value| node.label(CORDONED).is_some() && !half_done.contains(node.name());
     let step = |node: &Value| Step::Cordon {
         node: node.name().into(),
         cordoned: false,
     };
     cluster.all(NODE).filter(is_due).map(step).collect()
-}
-
-fn of_the_cluster(findings: &mut Findings) -> Refusals {
-    let refusals = findings.refusals.drain(..);
-    refusals.map(|it| (String::new(), it)).collect()
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::server::Live;
 use super::{audit, reconcile};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::cluster::api::Api;
@@ -33,8 +32,7 @@ pub const ROLLOUT: Module = Module {
 pub fn rollout(args: &Args, report: &mut Report) -> Result<()> {
     let connect = |patience| Api::connect(args.path("kubeconfig"), args.text("context"), patience);
     if let Some(call) = args.data("audit")? {
-        let api = connect(Duration::ZERO)?;
-        let reply = audit::audit(&mut Live::new(&api, report, true), call)?;
+        let reply = audit::audit(&connect(Duration::ZERO)?, call)?;
         report.set("reply", reply);
         return Ok(());
     }
@@ -42,9 +40,7 @@ pub fn rollout(args: &Args, report: &mut Report) -> Result<()> {
         args.data("call")?.context("call is required")?,
         connect(PATIENCE)?,
     );
-    let mut server = Live::new(&api, report, args.check_mode);
-    let mut reply = reconcile(&mut server, call, args.check_mode)?;
-    reply.changes = report.diff.clone();
+    let reply = reconcile(&api, call, args.check_mode, report)?;
     report.set("reply", reply);
     Ok(())
 }

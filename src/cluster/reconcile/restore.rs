@@ -6,13 +6,11 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::procedure::{Procedure, Words};
-use super::server::Needs;
-use super::{Reconciler, half_done};
-use crate::cluster::checks::replacement;
+use super::procedure::{Aim, Checked, Procedure, View, Words};
+use super::{Member, half_done};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::plans::{self, Names, Plan, Request, labelled, names, those};
-use crate::cluster::snapshot::Snapshot;
+use crate::cluster::preflight;
 use crate::rollout::lifecycle::State;
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::Run;
@@ -21,72 +19,68 @@ use crate::rollout::some_of;
 pub struct Restoration;
 
 impl Procedure for Restoration {
-    fn needs(&self) -> Needs {
-        Needs {
-            replacements: false,
-            hazards: true,
-        }
-    }
-
     fn reads_every_node(&self) -> bool {
         true
     }
 
-    fn set_goal(&self, it: &mut Reconciler, cluster: &Snapshot) -> Result<()> {
-        // A config that cannot be read has had its warning.
-        it.run.mode = plans::restore::mode(cluster, it.settings().mode).unwrap_or_default();
-        Ok(())
+    fn aim(&self, view: View) -> Result<Aim> {
+        let mode = plans::restore::mode(view.cluster, view.members.settings().mode);
+        Ok(Aim {
+            // A config that cannot be read has had its warning.
+            mode: mode.unwrap_or_default(),
+            ..Aim::default()
+        })
     }
 
-    fn pending(&self, _: &Reconciler, cluster: &Snapshot) -> Result<Names> {
-        let is_marked = |it: &Value| cluster.progress(REMOVAL, it) != Progress::Untouched;
-        Ok(names(&those(&labelled(cluster, REMOVAL), is_marked)))
+    fn pending(&self, view: View) -> Result<Names> {
+        let is_marked = |node: &Value| view.cluster.progress(REMOVAL, node) != Progress::Untouched;
+        Ok(names(&those(&labelled(view.cluster, REMOVAL), is_marked)))
     }
 
-    fn assign(&self, it: &mut Reconciler, _: &Snapshot, pending: &Names) -> Result<()> {
-        for spec in it.members.iter_mut().map(|it| &mut it.host.spec) {
-            let is_due = spec.runs_kube_proxy || pending.contains(&spec.node);
-            spec.change = is_due.then_some(Change::Restore);
-        }
-        Ok(())
+    fn changes(&self, view: View, pending: &Names) -> Result<Vec<Option<Change>>> {
+        let change = |Member { host, .. }: &Member| {
+            let is_due = host.spec.runs_kube_proxy || pending.contains(&host.spec.node);
+            is_due.then_some(Change::Restore)
+        };
+        Ok(view.members.iter().map(change).collect())
     }
 
-    fn check(&self, it: &mut Reconciler, cluster: &Snapshot) -> Result<Plan> {
-        let due = it.due(cluster, |_| true);
-        let mut request = it.request(&[due.clone(), absent(it, cluster)].concat(), true);
-        request.nodes = request.nodes.filter(|_| !it.call.whole_fleet);
-        let mut plan = plan(it, cluster, &request, Names::new())?;
-        replacement::check_restore(cluster, &due, it.run.mode, &mut plan.findings);
-        Ok(plan)
+    fn check(&self, view: View) -> Result<Checked> {
+        let due = view.due(|_| true);
+        let mut request = view.request(&[due.clone(), absent(view)].concat());
+        request.nodes = request.nodes.filter(|_| !view.whole_fleet);
+        let mut plan = plan(view, &request, Names::new())?;
+        preflight::restore(view.cluster, &due, view.run.mode, &mut plan);
+        Ok(Checked {
+            plan,
+            goes_back: true,
+            ..Checked::default()
+        })
     }
 
-    fn goes_back(&self, _: &Reconciler, _: &Snapshot) -> Result<bool> {
-        Ok(true)
-    }
-
-    fn begin(&self, it: &Reconciler, cluster: &Snapshot, nodes: &[&Value]) -> Result<Plan> {
+    fn begin(&self, view: View, nodes: &[&Value]) -> Result<Plan> {
         match nodes {
             [] => Ok(Plan::default()),
-            _ => plan(it, cluster, &it.request(nodes, false), names(nodes)),
+            _ => plan(view, &view.batch_request(nodes), names(nodes)),
         }
     }
 
     /// Nodes that are down, or not in the inventory, get kube-proxy back too.
-    fn last_steps(&self, it: &Reconciler, cluster: &Snapshot) -> Result<Plan> {
-        let absent = absent(it, cluster);
-        let mut request = it.request(&absent, true);
-        request.nodes = request.nodes.filter(|_| !it.call.whole_fleet);
+    fn last_steps(&self, view: View) -> Result<Plan> {
+        let absent = absent(view);
+        let mut request = view.request(&absent);
+        request.nodes = request.nodes.filter(|_| !view.whole_fleet);
         request.wait = false;
-        if it.call.whole_fleet {
-            return plan(it, cluster, &request, half_done(cluster));
+        if view.whole_fleet {
+            return plan(view, &request, half_done(view.cluster));
         }
         let mut plan = match absent.is_empty() {
             true => Plan::default(),
-            false => plan(it, cluster, &request, half_done(cluster))?,
+            false => plan(view, &request, half_done(view.cluster))?,
         };
-        plan.pending = &(&plan.pending | &self.pending(it, cluster)?) - &names(&absent);
+        plan.pending = &(&plan.pending | &self.pending(view)?) - &names(&absent);
         plan.outcome = match plan.pending.is_empty() {
-            true => "in the cluster, with no node kept from it".into(),
+            true => "in the view.cluster, with no node kept from it".into(),
             false => format!("still off {}", some_of(&plan.pending)),
         };
         Ok(plan)
@@ -102,17 +96,17 @@ impl Procedure for Restoration {
     }
 }
 
-fn plan(it: &Reconciler, cluster: &Snapshot, request: &Request, to_verify: Names) -> Result<Plan> {
+fn plan(view: View, request: &Request, to_verify: Names) -> Result<Plan> {
     let choice = plans::restore::Choice {
-        image: it.settings().image.as_deref(),
-        mode: it.settings().mode,
+        image: view.members.settings().image.as_deref(),
+        mode: view.members.settings().mode,
     };
-    plans::restore::plan(cluster, request, &choice, to_verify)
+    plans::restore::plan(view.cluster, request, &choice, to_verify)
 }
 
 /// The Nodes of the run's hosts that no batch can take.
-fn absent<'a>(it: &Reconciler, cluster: &'a Snapshot) -> Vec<&'a Value> {
-    let absent = it.in_state(State::NotReady);
-    let absent = absent.chain(it.in_state(State::Unreachable));
-    absent.filter_map(|it| it.node(cluster)).collect()
+fn absent(view: View<'_>) -> Vec<&Value> {
+    let absent = view.members.in_state(State::NotReady);
+    let absent = absent.chain(view.members.in_state(State::Unreachable));
+    absent.filter_map(|it| it.node(view.cluster)).collect()
 }

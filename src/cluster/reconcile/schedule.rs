@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{Member, Reconciler};
+use crate::cluster::locking;
 use crate::cluster::plans::Names;
 use crate::rollout::batches;
 use crate::rollout::lifecycle::State;
@@ -13,7 +14,7 @@ use crate::rollout::protocol::Stage;
 impl Reconciler<'_> {
     pub(super) fn batches(&self) -> Vec<Vec<String>> {
         let restores = self.run.operation == Operation::Restore;
-        let members = self.in_state(State::Pending).map(|it| {
+        let members = self.members.in_state(State::Pending).map(|it| {
             let given = it.settings.serial.as_slice();
             // Whoever restores may be in an outage, and waits for no batch unless asked to.
             let at_once = restores && given.is_empty();
@@ -38,7 +39,7 @@ impl Reconciler<'_> {
     }
 
     pub(super) fn most_hosts(&self) -> usize {
-        let pending = self.in_state(State::Pending);
+        let pending = self.members.in_state(State::Pending);
         let probes = pending.map(|it| it.probes(&self.run).len()).max();
         batches::most_hosts(probes.unwrap_or_default())
     }
@@ -47,14 +48,17 @@ impl Reconciler<'_> {
         self.run.largest_batch = batches.iter().map(Vec::len).max().unwrap_or_default();
         self.choose_peers(&batches);
         self.reply.batches = Some(batches);
-        let prepares = self.in_state(State::Pending).any(Member::is_prepared);
+        let prepares = self
+            .members
+            .in_state(State::Pending)
+            .any(Member::is_prepared);
         self.run.prepares = prepares;
-        for member in self.in_state_mut(State::Pending) {
+        for member in self.members.in_state_mut(State::Pending) {
             member.host.spec.tasks = Stage::Begin.node_tasks().into();
         }
         // The Lease must now outlast such a batch.
         if self.run.holds_lock {
-            self.server.lock(&self.claim(), false)?;
+            locking::take(self.server, &self.claim())?;
         }
         Ok(())
     }

@@ -7,24 +7,19 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::procedure::{Procedure, Words};
-use super::server::Needs;
-use super::{Reconciler, half_done};
-use crate::cluster::checks::hazards;
-use crate::cluster::objects::Object;
+use super::member::Member;
+use super::procedure::{Aim, Checked, Procedure, Standing, View, Words};
 use crate::cluster::objects::rollout::{Rollout, SWITCH};
-use crate::cluster::plans::switch::{Goal, Phase, Switch};
+use crate::cluster::plans::switch::{Exchange, Goal, Phase, Switch};
 use crate::cluster::plans::{self, Names, Plan, names};
-use crate::cluster::snapshot::Snapshot;
+use crate::cluster::preflight;
 use crate::ownership::Mode;
-use crate::proxy_config::Overrides;
 use crate::rollout::check::{Check, Findings};
-use crate::rollout::lifecycle::{Event, State};
+use crate::rollout::lifecycle::State;
 use crate::rollout::messages::SAME_SETTINGS;
-use crate::rollout::progress::{Change, Progress};
-use crate::rollout::protocol::Next;
+use crate::rollout::progress::Change;
 use crate::rollout::run::Run;
-use crate::rollout::{batches, some_of};
+use crate::rollout::some_of;
 
 pub struct ModeSwitch;
 
@@ -33,129 +28,118 @@ impl Procedure for ModeSwitch {
         SWITCH
     }
 
-    fn needs(&self) -> Needs {
-        Needs {
-            replacements: false,
-            hazards: true,
-        }
-    }
-
-    fn set_goal(&self, it: &mut Reconciler, cluster: &Snapshot) -> Result<()> {
+    fn aim(&self, view: View) -> Result<Aim> {
+        let settings = view.members.settings();
         // With no mode at all there is no ConfigMap either, and the plan says why.
-        let mode = it.settings().mode.or(it.run.configured_mode);
-        it.run.mode = mode.or(Some(Mode::Iptables));
-        it.run.overrides = it.settings().overrides.clone();
-        if let Some(switch) = under_way(it, cluster)? {
-            it.run.wanted_config = Some(switch.wanted_config().clone());
-            it.run.note_ranges(Some(switch.wanted_config()));
-        }
-        Ok(())
+        let mode = settings.mode.or(view.run.configured_mode);
+        let (mode, overrides) = (mode.unwrap_or(Mode::Iptables), settings.overrides.clone());
+        let goal = Goal { mode, overrides };
+        let switch = Switch::to(goal.clone(), view.cluster, &mut Findings::default())?;
+        Ok(Aim {
+            mode: Some(goal.mode),
+            overrides: goal.overrides,
+            wanted_config: switch.map(|it| it.wanted_config().clone()),
+        })
     }
 
-    fn pending(&self, it: &Reconciler, cluster: &Snapshot) -> Result<Names> {
-        let switch = under_way(it, cluster)?;
+    fn pending(&self, view: View) -> Result<Names> {
+        let switch = under_way(view)?;
         Ok(switch.map(|it| it.pending()).unwrap_or_default())
     }
 
-    fn assign(&self, it: &mut Reconciler, cluster: &Snapshot, pending: &Names) -> Result<()> {
-        let phase = under_way(it, cluster)?.map(|it| it.phase);
-        for member in &mut it.members {
-            let progress = member.host.spec.progress;
-            member.host.spec.change = match phase {
-                _ if !pending.contains(&member.host.spec.node) => {
-                    member.is_dirty().then_some(Change::Clean)
-                }
-                Some(Phase::Forward) => Some(Change::Switch),
-                Some(Phase::Back) if progress.is_away() => Some(Change::SwitchBack),
-                // The others wait for the end of the run.
-                Some(Phase::HandOver) => progress.is_half_done().then_some(Change::HandOver),
-                _ => Some(Change::Clean),
-            };
-        }
-        Ok(())
+    fn changes(&self, view: View, pending: &Names) -> Result<Vec<Option<Change>>> {
+        let phase = under_way(view)?.map(|it| it.phase);
+        let change = |member: &Member| match (phase, &member.host.spec) {
+            (_, spec) if !pending.contains(&spec.node) => {
+                member.is_dirty().then_some(Change::Clean)
+            }
+            (Some(Phase::Forward), _) => Some(Change::Switch),
+            (Some(Phase::Back), spec) if spec.progress.is_away() => Some(Change::SwitchBack),
+            // The others wait for the end of the run.
+            (Some(Phase::HandOver), spec) => {
+                spec.progress.is_half_done().then_some(Change::HandOver)
+            }
+            _ => Some(Change::Clean),
+        };
+        Ok(view.members.iter().map(change).collect())
     }
 
-    fn check(&self, it: &mut Reconciler, cluster: &Snapshot) -> Result<Plan> {
-        let nodes = it.due(cluster, |it| !it.changes(Change::Clean));
-        let mut plan = plans::switch::plan(cluster, &it.request(&nodes, true), goal(it))?;
-        let Some(switch) = under_way(it, cluster)? else {
-            return Ok(plan);
+    fn check(&self, view: View) -> Result<Checked> {
+        let request = view.request(&view.due(|it| !it.changes(Change::Clean)));
+        let mut plan = plans::switch::plan(view.cluster, &request, goal(view))?;
+        let Some(switch) = under_way(view)? else {
+            return Ok(Checked {
+                plan,
+                ..Checked::default()
+            });
         };
-        let changes = |change| it.in_state(State::Pending).any(|it| it.changes(change));
+        preflight::switch(view.cluster, &switch, &mut plan);
         let (findings, mut gap) = (&mut plan.findings, Findings::default());
         switch.check_gap(&mut gap);
-        if changes(Change::Switch) {
-            hazards::check(cluster, Some(switch.wanted_config()), findings);
+        if any_changes(view, Change::Switch) {
             findings.extend(gap);
             let mut carried = switch.carried().iter();
-            if carried.any(|it| it.section == Mode::Nftables.name()) && it.has_kubespray(cluster) {
+            if carried.any(|it| it.section == Mode::Nftables.name())
+                && view.members.have_kubespray(view.cluster)
+            {
                 findings.warn(
                     "Kubespray's kubeadm template has no nftables section, so its next upgrade will drop \
                      the settings that this switch copies there. Put them back after each upgrade",
                 );
             }
-        } else if changes(Change::SwitchBack) {
+        } else if any_changes(view, Change::SwitchBack) {
             // Nothing may stand in the way of going back.
             let problems = gap.refusals.into_iter().map(|it| it.problem);
             problems.for_each(|it| findings.warn(it));
         }
-        if switch.phase == Phase::Back {
-            // Else they would begin a new switch, once this one is undone.
-            it.run.overrides = Overrides::default();
-        }
-        it.run.gapless = every_node_can_hide(it, findings) && !switch.cannot_hide();
-        Ok(plan)
+        Ok(Checked {
+            gapless: every_node_can_hide(view, findings) && !switch.cannot_hide(),
+            plan,
+            goes_back: switch.phase == Phase::Back,
+            drops_overrides: switch.phase == Phase::Back,
+            ..Checked::default()
+        })
     }
 
-    fn goes_back(&self, it: &Reconciler, cluster: &Snapshot) -> Result<bool> {
-        Ok(under_way(it, cluster)?.is_some_and(|it| it.phase == Phase::Back))
-    }
-
-    fn begin(&self, it: &Reconciler, cluster: &Snapshot, nodes: &[&Value]) -> Result<Plan> {
-        let mut batch = it.in_state(State::Pending);
+    fn begin(&self, view: View, nodes: &[&Value]) -> Result<Plan> {
         match nodes {
             [] => Ok(Plan::default()),
-            _ => move_pods(
-                it,
-                cluster,
-                nodes,
-                batch.any(|it| it.changes(Change::Switch)),
-            ),
+            _ if any_changes(view, Change::Switch) => move_pods(view, nodes, Change::Switch),
+            _ => move_pods(view, nodes, Change::SwitchBack),
         }
     }
 
     fn roll_back(
         &self,
-        it: &Reconciler,
-        cluster: &Snapshot,
+        view: View,
         nodes: &[&Value],
         change: Change,
     ) -> Result<(Plan, Option<Mode>)> {
-        let to_interim = change == Change::Switch;
-        let mode = under_way(it, cluster)?.map(|it| match to_interim {
-            true => it.interim_mode,
-            false => it.own_mode,
+        let mode = under_way(view)?.map(|switch| match change {
+            Change::Switch => switch.interim_mode,
+            _ => switch.own_mode,
         });
-        let plan = move_pods(it, cluster, nodes, to_interim)?;
-        Ok((plan, mode.or(it.run.configured_mode)))
+        let plan = move_pods(view, nodes, change)?;
+        Ok((plan, mode.or(view.run.configured_mode)))
     }
 
-    fn tidy(&self, it: &Reconciler, cluster: &Snapshot, plan: &mut Plan) -> Result<()> {
-        if let Some(switch) = under_way(it, cluster)?.filter(Switch::has_leftovers) {
-            switch.tidy(plan);
+    fn tidy(&self, view: View) -> Result<Plan> {
+        let mut plan = Plan::default();
+        if let Some(switch) = under_way(view)?.filter(Switch::has_leftovers) {
+            switch.tidy(&mut plan);
         }
-        Ok(())
+        Ok(plan)
     }
 
     /// In the hand-over a finished node is pending once more.
-    fn undone(&self, it: &Reconciler, cluster: &Snapshot) -> Result<Names> {
-        let switch = under_way(it, cluster)?.filter(|it| it.phase != Phase::HandOver);
+    fn undone(&self, view: View) -> Result<Names> {
+        let switch = under_way(view)?.filter(|it| it.phase != Phase::HandOver);
         Ok(switch.map(|it| it.pending()).unwrap_or_default())
     }
 
-    fn last_steps(&self, it: &Reconciler, cluster: &Snapshot) -> Result<Plan> {
+    fn last_steps(&self, view: View) -> Result<Plan> {
         let mut plan = Plan::default();
-        match under_way(it, cluster)?.filter(|it| it.pending().is_empty()) {
+        match under_way(view)?.filter(|it| it.pending().is_empty()) {
             Some(switch) if switch.phase == Phase::Forward => switch.adopt_mode(&mut plan),
             Some(switch) if switch.has_leftovers() => switch.tidy(&mut plan),
             _ => {}
@@ -163,28 +147,23 @@ impl Procedure for ModeSwitch {
         Ok(plan)
     }
 
-    fn after_last_steps(
-        &self,
-        it: &mut Reconciler,
-        cluster: &Snapshot,
-        plan: &mut Plan,
-    ) -> Result<Option<Next>> {
-        let Some(switch) = under_way(it, cluster)? else {
+    fn standing(&self, view: View) -> Result<Option<Standing>> {
+        let Some(switch) = under_way(view)? else {
             return Ok(None);
         };
-        if switch.phase == Phase::HandOver && plan_hand_over(it, cluster)? {
-            return Ok(Some(it.next_batch()));
-        }
-        let mode = mode_name(&it.run);
-        plan.pending = switch.pending();
-        plan.outcome = match (some_of(&plan.pending), switch.phase) {
-            (pending, _) if pending.is_empty() => format!("in {mode} mode"),
-            (pending, Phase::HandOver) => {
-                format!("in {mode} mode, but not yet on kubeadm's DaemonSet on {pending}")
-            }
-            (pending, _) => format!("not yet in {mode} mode on {pending}"),
-        };
-        Ok(None)
+        let (mode, pending) = (mode_name(view.run), switch.pending());
+        let (hands_over, left) = (switch.phase == Phase::HandOver, some_of(&pending));
+        Ok(Some(Standing {
+            outcome: match (pending.is_empty(), hands_over) {
+                (true, _) => format!("in {mode} mode"),
+                (_, true) => {
+                    format!("in {mode} mode, but not yet on kubeadm's DaemonSet on {left}")
+                }
+                _ => format!("not yet in {mode} mode on {left}"),
+            },
+            pending,
+            hands_over,
+        }))
     }
 
     fn words(&self, run: &Run) -> Words {
@@ -205,43 +184,49 @@ fn mode_name(run: &Run) -> &'static str {
     run.mode.map_or("", Mode::name)
 }
 
-fn goal(it: &Reconciler) -> Goal {
+fn goal(view: View) -> Goal {
     Goal {
-        mode: it.run.mode.expect("a switch has a mode"),
-        overrides: it.run.overrides.clone(),
+        mode: view.run.mode.expect("a switch has a mode"),
+        overrides: view.run.overrides.clone(),
     }
 }
 
 /// `None` where the cluster is in the middle of something else, which the plan refuses.
-fn under_way<'a>(it: &Reconciler, cluster: &'a Snapshot) -> Result<Option<Switch<'a>>> {
-    Switch::to(goal(it), cluster, &mut Findings::default())
+fn under_way(view: View<'_>) -> Result<Option<Switch<'_>>> {
+    Switch::to(goal(view), view.cluster, &mut Findings::default())
 }
 
-/// To the temporary DaemonSet, or to kubeadm's.
-fn move_pods(
-    it: &Reconciler,
-    cluster: &Snapshot,
-    nodes: &[&Value],
-    to_interim: bool,
-) -> Result<Plan> {
-    let (mut plan, gapless) = (Plan::verifying(names(nodes)), Some(it.run.gapless));
-    match Switch::to(goal(it), cluster, &mut plan.findings)? {
-        Some(switch) if to_interim => switch.to_interim(&mut plan, nodes, gapless, true)?,
-        Some(switch) => switch.to_own(&mut plan, nodes, gapless, true),
+fn any_changes(view: View, change: Change) -> bool {
+    let mut batch = view.members.in_state(State::Pending);
+    batch.any(|it| it.changes(change))
+}
+
+/// To the temporary DaemonSet for `Change::Switch`, or else to kubeadm's.
+fn move_pods(view: View, nodes: &[&Value], change: Change) -> Result<Plan> {
+    let mut plan = Plan::verifying(names(nodes));
+    let exchange = Exchange {
+        gapless: Some(view.run.gapless),
+        wait: true,
+    };
+    match Switch::to(goal(view), view.cluster, &mut plan.findings)? {
+        Some(switch) if change == Change::Switch => {
+            switch.to_interim(&mut plan, nodes, exchange)?
+        }
+        Some(switch) => switch.to_own(&mut plan, nodes, exchange),
         None => {}
     }
     Ok(plan)
 }
 
 /// One DaemonSet serves all nodes, so one host cannot accept a gap for itself alone.
-fn every_node_can_hide(it: &Reconciler, findings: &mut Findings) -> bool {
-    let unable = it.members.iter().filter(|it| {
-        let mut refusals = it.host.spec.status.checks.refusals.iter();
-        refusals.any(|it| it.check == Check::Gap)
+fn every_node_can_hide(view: View, findings: &mut Findings) -> bool {
+    let unable = view.members.iter().filter(|member| {
+        let mut refusals = member.host.spec.status.checks.refusals.iter();
+        refusals.any(|refusal| refusal.check == Check::Gap)
     });
     let skipping = unable.clone().filter(|it| !it.settings.checks(Check::Gap));
-    let skipping = some_of(skipping.map(|it| &it.host.name));
-    if !skipping.is_empty() {
+    if skipping.clone().next().is_some() {
+        let skipping = some_of(skipping.map(|it| &it.host.name));
         let problem = format!(
             "the old mode's rules cannot be kept in force on {skipping}, and since all nodes \
              share one DaemonSet, each would then have a gap in its Services"
@@ -254,33 +239,4 @@ fn every_node_can_hide(it: &Reconciler, findings: &mut Findings) -> bool {
         );
     }
     unable.count() == 0
-}
-
-/// False if no host can be handed to kubeadm's DaemonSet now.
-fn plan_hand_over(it: &mut Reconciler, cluster: &Snapshot) -> Result<bool> {
-    if it.call.actors == 0 || !half_done(cluster).is_empty() {
-        return Ok(false);
-    }
-    it.update_specs(cluster)?;
-    it.sample()?;
-    // The play's hosts come first. One outside it may be another cluster's, with the same Node name.
-    let mut taken = Names::new();
-    for member in &mut it.members {
-        let is_first = taken.insert(member.host.spec.node.clone());
-        let is_up = member.node(cluster).is_some_and(Object::is_ready);
-        if is_first && is_up && member.host.spec.progress == Progress::Finished {
-            member.take(Event::Schedule);
-            member.host.spec.change = Some(Change::HandOver);
-        } else {
-            member.take(Event::Unschedule);
-        }
-    }
-    let at_most = [batches::Size::Hosts(it.call.actors)];
-    let rounds = it.batches().into_iter();
-    let rounds = Vec::from_iter(rounds.flat_map(|it| batches::cut(it, &at_most)));
-    let goes_on = !rounds.is_empty() || it.run.to_go == 0;
-    if goes_on {
-        it.schedule(rounds)?;
-    }
-    Ok(goes_on)
 }

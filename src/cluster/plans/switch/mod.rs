@@ -40,6 +40,23 @@ pub struct Switch<'a> {
     wanted: ProxyConfig,
 }
 
+/// How a batch's pods are exchanged.
+#[derive(Clone, Copy)]
+pub struct Exchange {
+    /// Whether the new pods leave the other mode's rules for a purge to remove. `None` keeps what
+    /// the rollout has.
+    pub gapless: Option<bool>,
+    /// Until the new pods are Ready.
+    pub wait: bool,
+}
+
+impl From<&Request<'_>> for Exchange {
+    fn from(request: &Request) -> Self {
+        let (gapless, wait) = (request.into());
+        Self { gapless, wait }
+    }
+}
+
 /// The whole of one call of `kube_proxy_switch`.
 pub fn plan(cluster: &Snapshot, request: &Request, goal: impl Into<Goal>) -> Result<Plan> {
     let (mut plan, goal) = (Plan::default(), goal.into());
@@ -65,7 +82,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, goal: impl Into<Goal>) -> Res
     let nodes = plan.only_up(&chosen, "left as they are, for a later run");
     match switch.phase {
         Phase::Forward => switch.go_on(&mut plan, &nodes, request)?,
-        Phase::HandOver => switch.end(&mut plan, request.wait),
+        Phase::HandOver => switch.end(&mut plan, request.into()),
         Phase::Back => switch.go_back(&mut plan, &nodes, request),
     }
     let goal = match switch.phase == Phase::Back || switch.overrides.is_empty() {
@@ -101,8 +118,8 @@ impl Switch<'_> {
             Phase::Forward => unfinished(self.cluster, SWITCH),
             _ => {
                 let nodes = labelled(self.cluster, SWITCH);
-                names(&those(&nodes, |it| {
-                    self.cluster.progress(SWITCH, it) != Progress::Untouched
+                names(&those(&nodes, |node| {
+                    self.cluster.progress(SWITCH, node) != Progress::Untouched
                 }))
             }
         }
@@ -116,7 +133,7 @@ impl Switch<'_> {
             )
         };
         self.check(&mut plan.findings, &those(nodes, is_new));
-        self.to_interim(plan, nodes, None, request.wait)?;
+        self.to_interim(plan, nodes, request.into())?;
         plan.pending = self.pending();
         if request.finished {
             plan.advance(self.cluster, SWITCH, nodes, Event::Verify);
@@ -125,7 +142,7 @@ impl Switch<'_> {
         let mut ending = plan.sequel();
         self.adopt_mode(&mut ending);
         if !plan.steps.is_empty() || self.has_leftovers() {
-            self.end(&mut ending, request.wait);
+            self.end(&mut ending, request.into());
         }
         plan.later_permissions = ending.steps.iter().filter_map(Step::permission).collect();
         if request.finished && plan.pending.is_empty() {
@@ -139,7 +156,7 @@ impl Switch<'_> {
         if !self.has_leftovers() {
             return;
         }
-        self.to_own(plan, nodes, None, request.wait);
+        self.to_own(plan, nodes, request.into());
         let staying = &self.pending() - &names(nodes);
         if staying.is_empty() {
             self.tidy(plan);
@@ -152,40 +169,33 @@ impl Switch<'_> {
     }
 
     /// Hands the nodes to kubeadm's DaemonSet, a batch at a time.
-    fn end(&self, plan: &mut Plan, wait: bool) {
+    fn end(&self, plan: &mut Plan, exchange: Exchange) {
         let nodes: Vec<_> = self.cluster.all(NODE).collect();
         let away = those(&nodes, |node| {
             plan.progress(self.cluster, SWITCH, node).is_away()
         });
         for batch in batches::cut(away, &batches::DEFAULT) {
-            self.to_own(plan, &batch, None, wait);
+            self.to_own(plan, &batch, exchange);
+            plan.steps.push(Step::NextBatch);
         }
         self.tidy(plan);
     }
 
-    /// `gapless` says whether the new pods leave the other mode's rules for a purge to remove.
-    /// `None` keeps what the rollout has.
-    pub fn to_interim(
-        &self,
-        plan: &mut Plan,
-        nodes: &[&Value],
-        gapless: Option<bool>,
-        wait: bool,
-    ) -> Result<()> {
+    pub fn to_interim(&self, plan: &mut Plan, nodes: &[&Value], exchange: Exchange) -> Result<()> {
         if nodes.is_empty() {
             return Ok(());
         }
         self.copy_config(plan)?;
         plan.add_affinity(self.cluster, SWITCH);
-        let programs = self.to_hide(self.own_mode, self.interim_mode, gapless);
+        let programs = to_hide(self.own_mode, self.interim_mode, exchange);
         let target = rollout::interim_daemon_set();
         match (self.cluster.get(&target), programs) {
             (Some(found), Some(programs))
                 if gapless::is_in(found) == programs.is_empty() && self.phase == Phase::Forward =>
             {
-                plan.edit(target, hiding_note(programs), move |it| {
-                    rollout::update_on_delete(it);
-                    gapless::set(it, programs);
+                plan.edit(target, hiding_note(programs), move |found| {
+                    rollout::update_on_delete(found);
+                    gapless::set(found, programs);
                     Ok(())
                 });
             }
@@ -197,50 +207,35 @@ impl Switch<'_> {
         }
         plan.advance(self.cluster, SWITCH, nodes, Event::StopOwn);
         plan.swap(self.cluster, KUBE_PROXY, nodes, Event::StartInterim);
-        if wait {
+        if exchange.wait {
             plan.wait(INTERIM, nodes, Pods::Ready);
         }
         Ok(())
     }
 
-    pub fn to_own(&self, plan: &mut Plan, nodes: &[&Value], gapless: Option<bool>, wait: bool) {
+    pub fn to_own(&self, plan: &mut Plan, nodes: &[&Value], exchange: Exchange) {
         let is_hidden = self.cluster.daemon_set().is_some_and(gapless::is_in);
         let moves = nodes
             .iter()
             .any(|it| plan.progress(self.cluster, SWITCH, it).is_away());
-        if let Some(programs) = self.to_hide(self.interim_mode, self.own_mode, gapless)
+        if let Some(programs) = to_hide(self.interim_mode, self.own_mode, exchange)
             && is_hidden == programs.is_empty()
             && moves
         {
             // The temporary ConfigMap of an earlier release lacks the file.
             self.add_hiding_file(plan);
-            plan.edit(kubeadm::daemon_set(), hiding_note(programs), move |it| {
-                gapless::set(it, programs);
+            plan.edit(kubeadm::daemon_set(), hiding_note(programs), move |found| {
+                gapless::set(found, programs);
                 Ok(())
             });
         }
         plan.advance(self.cluster, SWITCH, nodes, Event::StopInterim);
         plan.swap(self.cluster, INTERIM, nodes, Event::Return);
         plan.advance(self.cluster, SWITCH, nodes, Event::Return);
-        if wait {
+        if exchange.wait {
             let wanted = those(nodes, |node| runs_on(&self.daemon_set, node));
             plan.wait(KUBE_PROXY, &wanted, Pods::Ready);
         }
-    }
-
-    fn to_hide(
-        &self,
-        old: Mode,
-        new: Mode,
-        gapless: Option<bool>,
-    ) -> Option<&'static [&'static str]> {
-        gapless.map(|it| {
-            if it {
-                gapless::programs_to_hide(old, new)
-            } else {
-                &[]
-            }
-        })
     }
 
     fn add_hiding_file(&self, plan: &mut Plan) {
@@ -250,8 +245,8 @@ impl Switch<'_> {
             .get(&target)
             .is_some_and(|it| it["data"][gapless::KEY].is_null())
         {
-            plan.edit(target, gapless::KEY, |it| {
-                it["data"][gapless::KEY] = gapless::CONTENT.into();
+            plan.edit(target, gapless::KEY, |found| {
+                found["data"][gapless::KEY] = gapless::CONTENT.into();
                 Ok(())
             });
         }
@@ -285,12 +280,12 @@ impl Switch<'_> {
             // A rollback goes to what has worked.
             Some(found) if found["data"] != copy["data"] && self.phase == Phase::Forward => {
                 let what = format!("the edits to kube-proxy's own; {}", self.new_settings());
-                plan.edit(target, what, move |it| {
-                    it["data"] = copy["data"].clone();
+                plan.edit(target, what, move |found| {
+                    found["data"] = copy["data"].clone();
                     Ok(())
                 });
             }
-            _ => plan.create_as(self.cluster, target, copy, self.new_settings()),
+            _ => plan.create_as(self.cluster, target, copy, Some(self.new_settings())),
         }
         Ok(())
     }
@@ -298,8 +293,8 @@ impl Switch<'_> {
     /// Follows the last batch. Programs that a rollback hid are the ones that the new mode needs.
     pub fn adopt_mode(&self, plan: &mut Plan) {
         if self.cluster.daemon_set().is_some_and(gapless::is_in) {
-            plan.edit(kubeadm::daemon_set(), hiding_note(&[]), |it| {
-                gapless::set(it, &[]);
+            plan.edit(kubeadm::daemon_set(), hiding_note(&[]), |found| {
+                gapless::set(found, &[]);
                 Ok(())
             });
         }
@@ -308,8 +303,8 @@ impl Switch<'_> {
             self.carried.clone(),
             self.overrides.clone(),
         );
-        plan.edit(kubeadm::config_map(), self.new_settings(), move |it| {
-            mode_settings::write(it, mode, &carried, &overrides)
+        plan.edit(kubeadm::config_map(), self.new_settings(), move |found| {
+            mode_settings::write(found, mode, &carried, &overrides)
         });
     }
 
@@ -375,6 +370,13 @@ impl Switch<'_> {
     pub fn cannot_hide(&self) -> bool {
         gapless::folder_is_taken(&self.daemon_set)
     }
+}
+
+fn to_hide(old: Mode, new: Mode, exchange: Exchange) -> Option<&'static [&'static str]> {
+    Some(match exchange.gapless? {
+        true => gapless::programs_to_hide(old, new),
+        false => &[],
+    })
 }
 
 fn hiding_note(programs: &[&str]) -> String {

@@ -155,9 +155,9 @@ fn what_ipvs_might_break_is_warned_of() {
 
 #[test]
 fn the_checks_judge_the_config_with_the_overrides() {
-    let strict = |is_strict| goal(Ipvs, json!({"ipvs": {"strictARP": is_strict}}));
-    let cluster = switched(metallb(&[balancers::LAYER_2]), None, strict(true));
-    said(&switch(&cluster, strict(false)))
+    let [strict, lax] = [true, false].map(|it| goal(Ipvs, json!({"ipvs": {"strictARP": it}})));
+    let cluster = switched(metallb(&[balancers::LAYER_2]), None, strict);
+    said(&switch(&cluster, lax))
         .refuses("[strict_arp]")
         .refuses("unproxy_proxy_config");
     said(&switch(&switched(cluster, None, Iptables), Ipvs)).passes();

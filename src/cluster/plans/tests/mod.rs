@@ -12,12 +12,13 @@ use serde_json::{Value, json};
 use super::restore::Choice;
 use super::switch::{Goal, Switch};
 use super::{Names, Plan, Request, Step};
+use crate::cluster::checks::Findings;
 use crate::cluster::checks::replacement::tests::objects::{config_map, merged, object};
 use crate::cluster::checks::replacement::tests::{Said, found};
-use crate::cluster::checks::{self, Findings};
 use crate::cluster::objects::backup::Backup;
 use crate::cluster::objects::rollout::SWITCH;
 use crate::cluster::objects::{Kind, NODE, Object, Target, kubeadm};
+use crate::cluster::preflight::{self, Dependants};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::{Overrides, ProxyConfig};
@@ -129,12 +130,13 @@ fn request<'a>(nodes: Option<&[&'a str]>, skipped: &[&'a str]) -> Request<'a> {
         finished: true,
         skip_checks: [&["replacement"], skipped].concat(),
         wait: true,
+        backup: true,
     }
 }
 
 fn removal(cluster: &Snapshot) -> Plan {
-    let mut plan = super::remove::plan(cluster, &request(None, &[]), true).unwrap();
-    checks::hazards::check(cluster, None, &mut plan.findings);
+    let mut plan = super::remove::plan(cluster, &request(None, &[])).unwrap();
+    preflight::removal(cluster, &Dependants::default(), &["replacement"], &mut plan);
     plan
 }
 
@@ -156,7 +158,7 @@ fn switch_of(cluster: &Snapshot, nodes: Option<&[&str]>, goal: impl Into<Goal>) 
     let goal = goal.into();
     let mut plan = super::switch::plan(cluster, &request(nodes, &[]), goal.clone()).unwrap();
     if let Some(switch) = Switch::to(goal, cluster, &mut Findings::default()).unwrap() {
-        checks::hazards::check(cluster, Some(switch.wanted_config()), &mut plan.findings);
+        preflight::switch(cluster, &switch, &mut plan);
     }
     plan
 }

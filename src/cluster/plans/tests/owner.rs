@@ -181,7 +181,8 @@ fn a_switch_on_eks_names_the_owner_and_what_eks_has_left_is_kept() {
     let plan = switch(&cluster, Nftables);
     said(&plan).refuses("EKS");
     assert_eq!(plan.findings.refusals.len(), 1);
-    let skipping = super::super::switch::plan(&cluster, &request(None, &["owner"]), Nftables);
+    let skipping =
+        crate::cluster::plans::switch::plan(&cluster, &request(None, &["owner"]), Nftables);
     said(&skipping.unwrap()).refuses("cannot read config.conf");
 
     let plan = removal(&cluster.without(kubeadm::daemon_set()));

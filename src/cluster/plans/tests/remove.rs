@@ -1,8 +1,8 @@
 //! Taking kube-proxy out.
 
-use super::super::{remove, restore};
 use super::*;
 use crate::cluster::objects::backup;
+use crate::cluster::plans::{remove, restore};
 
 fn cluster_configuration(cluster: &Snapshot) -> &str {
     let settings = cluster.get(&kubeadm::settings()).unwrap();
@@ -42,23 +42,22 @@ fn a_backup_that_cannot_be_read_is_neither_used_nor_replaced() {
             assert!(error.contains(phrase), "{error}");
         };
         let cluster = stock().with(backup::target().kind, config_map("kube-proxy-backup", data));
-        let (all, first) = (request(None, &[]), request(Some(&["node1"]), &[]));
-        fails(remove::plan(&cluster, &all, true));
+        let (mut all, mut first) = (request(None, &[]), request(Some(&["node1"]), &[]));
+        fails(remove::plan(&cluster, &all));
+        (all.backup, first.backup) = (false, false);
 
         let partly = cluster
             .clone()
-            .after(remove::plan(&cluster, &first, false).unwrap());
+            .after(remove::plan(&cluster, &first).unwrap());
         assert_eq!(restoral(&partly, Choice::default()).awaited().len(), 3);
-        let gone = cluster
-            .clone()
-            .after(remove::plan(&cluster, &all, false).unwrap());
+        let gone = cluster.clone().after(remove::plan(&cluster, &all).unwrap());
         fails(restore::plan(&gone, &all, &Choice::default(), Names::new()));
     }
 }
 
 #[test]
 fn a_half_removed_cluster_does_not_spoil_the_backup() {
-    let partly = remove::plan(&stock(), &request(Some(&["node1"]), &[]), true).unwrap();
+    let partly = remove::plan(&stock(), &request(Some(&["node1"]), &[])).unwrap();
     let note = json!({"data": {"note": "newer"}});
     let cluster = stock().after(partly).without(kubeadm::daemon_set());
     let cluster = removed(cluster.patched(kubeadm::config_map(), note.clone()));

@@ -61,7 +61,7 @@ fn another_mode_is_written_with_the_old_ones_settings_also_into_a_config_map_tha
     for cluster in [cluster.clone(), cluster.with(DAEMON_SET, user)] {
         let cluster = removed(cluster);
         assert_eq!(
-            super::super::restore::mode(&cluster, Some(Nftables)).unwrap(),
+            crate::cluster::plans::restore::mode(&cluster, Some(Nftables)).unwrap(),
             Some(Nftables)
         );
         let cluster = restored(cluster, IN_NFTABLES_MODE);
@@ -78,10 +78,10 @@ fn another_mode_is_written_with_the_old_ones_settings_also_into_a_config_map_tha
 
 #[test]
 fn a_daemon_set_that_still_exists_keeps_its_mode() {
-    let partly = super::super::remove::plan(&stock(), &request(Some(&["node1"]), &[]), true);
+    let partly = crate::cluster::plans::remove::plan(&stock(), &request(Some(&["node1"]), &[]));
     let cluster = stock().after(partly.unwrap());
     assert_eq!(
-        super::super::restore::mode(&cluster, Some(Nftables)).unwrap(),
+        crate::cluster::plans::restore::mode(&cluster, Some(Nftables)).unwrap(),
         Some(Iptables)
     );
     said(&restoral(&cluster, IN_NFTABLES_MODE)).warns("comes back in iptables mode");

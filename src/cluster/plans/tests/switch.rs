@@ -1,8 +1,8 @@
 //! A switch of mode, of settings, or of both.
 
-use super::super::switch::Phase;
 use super::*;
 use crate::cluster::objects::rollout::interim_config_map;
+use crate::cluster::plans::switch::Phase;
 use Mode::{Iptables, Ipvs, Nftables};
 
 const LIBERAL: &str = "/conntrack/tcpBeLiberal";
@@ -81,8 +81,8 @@ fn overrides_stored_in_format_1_outlast_a_run_that_does_not_repeat_them() {
 fn a_switch_killed_after_it_wrote_kubeadms_config_map_goes_on_to_the_hand_over() {
     for mode in [Nftables, Iptables] {
         let mut plan = switch(&stock(), liberal(mode));
-        let writes_it = |it: &Step| {
-            it.permission()
+        let writes_it = |step: &Step| {
+            step.permission()
                 .is_some_and(|it| it.1 == kubeadm::config_map())
         };
         plan.steps
@@ -152,7 +152,7 @@ fn one_rollout_at_a_time() {
     said(&switch(&begun, Ipvs)).refuses("a switch to nftables is under way");
     said(&removal(&begun)).refuses("a switch of mode is under way");
     said(&restoral(&begun, Choice::default())).refuses("a switch of mode is under way");
-    let partly = super::super::remove::plan(&stock(), &request(FIRST, &[]), true).unwrap();
+    let partly = crate::cluster::plans::remove::plan(&stock(), &request(FIRST, &[])).unwrap();
     for cluster in [stock().after(partly), removed(stock())] {
         said(&switch(&cluster, Nftables)).refuses("Run restore first");
     }

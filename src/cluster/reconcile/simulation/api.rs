@@ -1,208 +1,207 @@
-//! A stand-in for the API server.
+//! A stand-in for the API server's verbs, and for the clock.
 
-use std::time::Duration;
+use std::cell::{Cell, RefCell, RefMut};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::super::server::{Lock, Needs, Server};
 use super::world::{AGENT, World, object};
 use crate::cluster::api::{Unavailable, Unreachable};
-use crate::cluster::apply::{Failure, Failures};
 use crate::cluster::fetch::Scope;
-use crate::cluster::objects::lease::Claim;
-use crate::cluster::objects::rollout::{self, SWITCH};
-use crate::cluster::objects::{NODE, POD};
-use crate::cluster::plans::{Names, Plan, Pods, Step};
+use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
+use crate::cluster::objects::{Kind, NAMESPACE, NODE, Object, POD, Target, kubeadm, lease};
+use crate::cluster::plans::Names;
+use crate::cluster::server::{Needs, Server};
+use crate::cluster::services::Endpoints;
 use crate::cluster::snapshot::Snapshot;
-use crate::rollout::probe;
+use crate::rollout::probe::Probe;
 use crate::rollout::probe::sample::{Choice, Sample};
-use crate::rollout::run::ClusterInfo;
 
-impl World {
-    fn request(&mut self) -> Result<()> {
-        match &mut self.api.requests_left {
-            Some(0) => return Err(anyhow!(Unreachable("no route to host".into()))),
+pub struct Api<'a> {
+    world: RefCell<&'a mut World>,
+    instant: Cell<Instant>,
+}
+
+impl<'a> Api<'a> {
+    pub fn of(world: &'a mut World) -> Self {
+        Self {
+            world: world.into(),
+            instant: Instant::now().into(),
+        }
+    }
+
+    fn request(&self) -> Result<RefMut<'_, &'a mut World>> {
+        let mut world = self.world.borrow_mut();
+        match &mut world.api.requests_left {
+            Some(0) => bail!(Unreachable("no route to host".into())),
             Some(left) => *left -= 1,
             None => {}
         }
-        Ok(())
+        Ok(world)
     }
 
-    fn await_pods(&self, daemon_set: &str, nodes: &Names, until: Pods, failed: &mut Failures) {
-        for (name, machine) in self.machines.iter().filter(|it| nodes.contains(it.0)) {
-            let has_pod = machine.pod.is_some_and(|it| it.daemon_set == daemon_set);
-            if has_pod != (until == Pods::Ready) {
-                failed
-                    .entry(name.clone())
-                    .or_insert(Failure::Pods("its pod is late".into()));
-            }
-        }
-    }
-
-    fn step(&mut self, step: &Step, failed: &mut Failures) -> Result<()> {
-        match step {
-            Step::Write { target, change, .. } => {
-                let changed = change(self.objects.get(target).cloned())?;
-                self.objects.insert(target.clone(), changed);
-            }
-            Step::Delete(target) => drop(self.objects.remove(target)),
-            Step::Mark { node, .. } | Step::Cordon { node, .. } if failed.contains_key(node) => {}
-            Step::Mark { node, .. } | Step::Cordon { node, .. } if self.api.refuses_patches => {
-                failed.insert(node.clone(), Failure::Request("500".into()));
-            }
-            Step::Swap { .. } if self.api.refuses_patches => bail!(Unavailable("500".into())),
-            Step::Mark {
-                node,
-                rollout,
-                progress,
-            } => {
-                let broken = self.broken_transition.filter(|it| it.0 == *progress);
-                self.patch(node, &rollout.mark(broken.map_or(*progress, |it| it.1)));
-            }
-            Step::Cordon { node, cordoned } => self.patch(node, &rollout::cordon(*cordoned)),
-            Step::Await {
-                daemon_set,
-                nodes,
-                until,
-            } => self.await_pods(daemon_set, nodes, *until, failed),
-            Step::Swap {
-                daemon_set,
-                nodes,
-                then,
-            } => {
-                self.await_pods(daemon_set, nodes, Pods::Gone, failed);
-                for node in nodes.iter().filter(|it| !failed.contains_key(*it)) {
-                    self.request()?;
-                    self.patch(node, &SWITCH.mark(*then));
-                    self.reconcile();
-                }
-            }
-            Step::Evict { nodes, .. } => {
-                for (name, machine) in self.machines.iter_mut().filter(|it| nodes.contains(it.0)) {
-                    machine.is_drained = !machine.holds_up_a_drain;
-                    let held_up = Failure::Pods("the drain is held up".into());
-                    failed.extend(machine.holds_up_a_drain.then(|| (name.clone(), held_up)));
-                }
-            }
-            Step::Restart(pods) => {
-                for node in pods.iter().map(|it| &it.node) {
-                    let machine = self.machines.get_mut(node).expect("a pod's node");
-                    machine.has_stale_agent = false;
-                    let is_drained = machine.is_drained;
-                    self.require(is_drained, || {
-                        format!("{node} is not drained, and its agent restarts")
-                    });
-                }
-            }
-            Step::KeepPods => {}
-        }
-        Ok(())
+    /// The controllers act on it at once, and its reply can be lost too.
+    fn change(&self, change: impl FnOnce(&mut World) -> Result<()>) -> Result<()> {
+        change(*self.request()?)?;
+        self.world.borrow_mut().reconcile();
+        self.request().map(drop)
     }
 }
 
-impl Server for World {
+/// It is named after its owner and its node.
+fn pod(namespace: &str, (kind, owner): (&str, &str), node: &str) -> Value {
+    let name = format!("{owner}.{node}");
+    let owner = json!({"kind": kind, "name": owner, "controller": true});
+    let fields = json!({
+        "metadata": {"uid": name, "ownerReferences": [owner]},
+        "spec": {"nodeName": node},
+        "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+    });
+    object(&POD.at(namespace, &name), fields)
+}
+
+fn node_of(pod: &Target) -> &str {
+    pod.name.split_once('.').expect("a simulated pod").1
+}
+
+impl Server for Api<'_> {
+    fn address(&self) -> String {
+        "simulated".into()
+    }
+
     fn now(&self) -> i64 {
-        self.now
+        self.world.borrow().now
     }
 
-    fn snapshot(&mut self, _: Needs) -> Result<Snapshot> {
-        self.request()?;
-        let mut cluster = Snapshot::new("v1.34.3".into());
-        for (target, object) in &self.objects {
-            cluster.insert(target.clone(), object.clone());
-        }
-        for (name, pod) in self
-            .machines
-            .iter()
-            .filter_map(|(name, it)| Some((name, it.pod?)))
-        {
-            let owner = json!({"kind": "DaemonSet", "name": pod.daemon_set, "controller": true});
-            let fields =
-                json!({"metadata": {"ownerReferences": [owner]}, "spec": {"nodeName": name}});
-            cluster.insert(POD.in_system(name), object(&POD.in_system(name), fields));
-        }
-        for (name, _) in self.machines.iter().filter(|it| it.1.has_stale_agent) {
-            let (target, owner) = (
-                POD.in_system(&format!("agent-{name}")),
-                json!({"kind": "DaemonSet", "name": AGENT, "controller": true}),
-            );
-            let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-            let fields = json!({"metadata": {"ownerReferences": [owner]}, "spec": {"nodeName": name}, "status": status});
-            cluster.insert(target.clone(), object(&target, fields));
-        }
-        Ok(cluster)
+    fn instant(&self) -> Instant {
+        self.instant.get()
     }
 
-    fn cluster(&mut self) -> Result<ClusterInfo> {
-        self.request().map(|()| ClusterInfo::default())
+    /// Nothing happens meanwhile, so long strides spare the time.
+    fn sleep(&self, _: Duration) {
+        self.world.borrow_mut().now += 20;
+        self.instant.update(|it| it + Duration::from_secs(20));
     }
 
-    fn objection_to(&mut self, _: &Value) -> Result<Option<String>> {
-        Ok(None)
-    }
-
-    fn snapshot_of(&mut self, nodes: Names, needs: Needs) -> Result<Snapshot> {
-        let (whole, scope) = (self.snapshot(needs)?, Scope::Batch(nodes));
-        let Some(batch) = scope.narrowed(whole.daemon_set()) else {
-            return Ok(whole);
-        };
-        let mut cluster = Snapshot::new(whole.version.clone());
-        cluster.batch = Some(batch.clone());
-        let pods = batch
-            .iter()
-            .flat_map(|it| [it.clone(), format!("agent-{it}")]);
-        let pods = pods.map(|name| POD.in_system(&name));
-        let objects = self.objects.keys().cloned();
-        let objects = objects.filter(|it| it.kind != NODE || batch.contains(&it.name));
-        for target in objects.chain(pods) {
-            if let Some(object) = whole.get(&target) {
-                cluster.insert(target, object.clone());
-            }
-        }
-        Ok(cluster)
-    }
-
-    fn sample(&mut self, _: &Choice) -> Result<Sample> {
-        Ok(Sample::default())
-    }
-
-    fn is_gone(&mut self, _: &probe::Probe, _: &str) -> bool {
-        false
-    }
-
-    fn check_permissions(&mut self, _: &mut Plan) -> Result<()> {
-        Ok(())
-    }
-
-    fn apply(&mut self, steps: &[Step], _: Duration) -> Result<Failures> {
-        let mut failed = Failures::new();
-        let check_mode = self.check_mode;
-        for step in steps.iter().filter(|_| !check_mode) {
-            self.request()?;
-            self.step(step, &mut failed)?;
-            self.reconcile();
-        }
-        // The reply can be lost too.
-        self.request().map(|()| failed)
-    }
-
-    fn lock(&mut self, claim: &Claim, only_looks: bool) -> Result<Lock> {
-        self.request()?;
-        let was_ours = self.lease.as_ref().is_some_and(|it| claim.is_holder(it));
-        Ok(match claim.take(self.lease.clone(), self.now) {
-            Ok(lease) if !only_looks => {
-                self.lease = Some(lease);
-                if was_ours { Lock::Renewed } else { Lock::Taken }
-            }
-            Ok(_) => Lock::Taken,
-            Err(denial) => Lock::Denied(denial),
+    fn get(&self, target: &Target) -> Result<Option<Value>> {
+        let world = self.request()?;
+        Ok(match *target == lease::target() {
+            true => world.lease.clone(),
+            false => world.objects.get(target).cloned(),
         })
     }
 
-    fn unlock(&mut self, id: &str) -> Result<()> {
-        self.request()?;
-        self.lease.take_if(|it| it["spec"]["holderIdentity"] == id);
-        self.request()
+    fn list(&self, _: Kind, _: &str, _: &str) -> Result<Vec<Value>> {
+        self.request().map(|_| Vec::new())
+    }
+
+    fn write(&self, target: &Target, edit: &dyn Fn(Option<Value>) -> Result<Value>) -> Result<()> {
+        let wanted = edit(self.get(target)?)?;
+        if *target == lease::target() {
+            self.request()?.lease = Some(wanted);
+            return Ok(());
+        }
+        self.change(|world| {
+            world.objects.insert(target.clone(), wanted);
+            Ok(())
+        })
+    }
+
+    fn patch(&self, node: &Target, patch: &Value) -> Result<()> {
+        self.change(|world| {
+            if world.api.refuses_patches {
+                bail!(Unavailable("500".into()));
+            } else if world.guarded.as_ref() == Some(&node.name) {
+                bail!("a webhook denied the request");
+            }
+            let broken = world.broken_transition.and_then(|(meant, reached)| {
+                let mut rollouts = [REMOVAL, SWITCH].into_iter();
+                Some(
+                    rollouts
+                        .find(|rollout| rollout.mark(meant) == *patch)?
+                        .mark(reached),
+                )
+            });
+            world.patch(&node.name, broken.as_ref().unwrap_or(patch));
+            Ok(())
+        })
+    }
+
+    fn delete(&self, target: &Target) -> Result<()> {
+        self.change(|world| {
+            if target.kind == POD {
+                let node = node_of(target);
+                let machine = world.machines.get_mut(node).expect("a pod's node");
+                machine.has_stale_agent = false;
+                let is_drained = machine.is_drained;
+                world.require(is_drained, || {
+                    format!("{node} is not drained, and its agent restarts")
+                });
+            }
+            world.lease.take_if(|_| *target == lease::target());
+            world.objects.remove(target);
+            Ok(())
+        })
+    }
+
+    fn evict(&self, pod: &Target) -> Result<Option<String>> {
+        let mut world = self.request()?;
+        let machine = world.machines.get_mut(node_of(pod)).expect("a pod's node");
+        machine.is_drained = !machine.holds_up_a_drain;
+        Ok(machine.holds_up_a_drain.then(|| "a budget".into()))
+    }
+
+    fn is_allowed(&self, _: &str, _: &Target) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn objection_to(&self, _: &str, _: &Value) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    fn pods(&self, namespace: &str, _: &str, nodes: &Names) -> Result<Vec<Value>> {
+        let (world, mut pods) = (self.request()?, Vec::new());
+        for (node, machine) in world.machines.iter().filter(|it| nodes.contains(it.0)) {
+            if namespace == NAMESPACE {
+                let owners = machine
+                    .pod
+                    .map(|it| it.daemon_set)
+                    .into_iter()
+                    .chain([AGENT]);
+                pods.extend(owners.map(|it| pod(NAMESPACE, ("DaemonSet", it), node)));
+            } else if !machine.is_drained || machine.holds_up_a_drain {
+                pods.push(pod("default", ("ReplicaSet", "web"), node));
+            }
+        }
+        Ok(pods)
+    }
+
+    fn snapshot(&self, scope: &Scope, _: Needs) -> Result<Snapshot> {
+        let (world, mut cluster) = (self.request()?, Snapshot::new("v1.34.3".into()));
+        let batch = scope.narrowed(world.objects.get(&kubeadm::daemon_set()));
+        cluster.batch = batch.cloned();
+        let is_wanted = |node: &String| batch.is_none_or(|nodes| nodes.contains(node));
+        for (target, object) in &world.objects {
+            if target.kind != NODE || is_wanted(&target.name) {
+                cluster.insert(target.clone(), object.clone());
+            }
+        }
+        for (node, machine) in world.machines.iter().filter(|it| is_wanted(it.0)) {
+            let proxy = machine.pod.map(|it| it.daemon_set).into_iter();
+            for owner in proxy.chain(machine.has_stale_agent.then_some(AGENT)) {
+                let pod = pod(NAMESPACE, ("DaemonSet", owner), node);
+                cluster.insert(POD.in_system(pod.name()), pod);
+            }
+        }
+        Ok(cluster)
+    }
+
+    fn sample(&self, _: &Choice) -> Result<Sample> {
+        Ok(Sample::default())
+    }
+
+    fn is_gone(&self, _: &mut Endpoints, _: &Probe, _: &str) -> bool {
+        false
     }
 }

@@ -2,7 +2,7 @@
 
 use super::faults::{Faults, revert};
 use super::playbook::{Command, Playbook};
-use super::world::World;
+use super::world::{Kubelet, Replacement, World};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::{NODE, Object, backup, kubeadm};
 use crate::ownership::Mode;
@@ -10,7 +10,7 @@ use crate::rollout::check::Check;
 use crate::rollout::operation::Operation;
 use crate::rollout::progress::Progress;
 use crate::rollout::protocol::Stage;
-use crate::rollout::run::NodeTask;
+use crate::rollout::run::{Ended, NodeTask};
 use crate::rollout::settings::TaskFiles;
 
 pub const REMOVE: Command = Command {
@@ -26,16 +26,20 @@ const RESTORE: Command = Command {
     ..REMOVE
 };
 
-fn three_nodes() -> World {
+pub fn three_nodes() -> World {
     let mut world = World::new();
     for name in ["a", "b", "c"] {
-        world.join(name, true);
+        world.join(name, Replacement::Works);
     }
     world
 }
 
 /// What the run says at its end, and whether it failed. `steps` take it part of the way.
-fn run(world: &mut World, command: Command, steps: impl FnOnce(&mut Playbook)) -> (String, bool) {
+pub fn run(
+    world: &mut World,
+    command: Command,
+    steps: impl FnOnce(&mut Playbook),
+) -> (String, bool) {
     let mut none = Faults::default();
     let mut playbook = Playbook::new(world, &mut none, command);
     steps(&mut playbook);
@@ -43,21 +47,15 @@ fn run(world: &mut World, command: Command, steps: impl FnOnce(&mut Playbook)) -
     assert!(playbook.run.has_ended);
     let outcome = playbook.run.outcome;
     let lines = [outcome.messages, outcome.checks.warnings];
-    (
-        lines.concat().join(
-            "
-",
-        ),
-        outcome.failed,
-    )
+    (lines.concat().join("\n"), outcome.failed)
 }
 
-fn whole(playbook: &mut Playbook) {
+pub fn whole(playbook: &mut Playbook) {
     playbook.play().unwrap();
 }
 
 fn progress(world: &World, name: &str) -> Progress {
-    REMOVAL.progress(world.node(name), true)
+    world.progress(REMOVAL, name)
 }
 
 fn limited(playbook: &mut Playbook) {
@@ -69,13 +67,16 @@ fn limited(playbook: &mut Playbook) {
 #[test]
 fn a_batch_fails_with_its_node_even_if_that_is_then_deleted() {
     let mut world = three_nodes();
-    let (said, failed) = run(&mut world, REMOVE, |it| {
-        it.play_until(Stage::Begin).unwrap();
-        it.world.machines.get_mut("c").unwrap().is_stuck = true;
-        it.play_until(Stage::Conclude).unwrap();
-        it.world.leave("c");
+    let (said, failed) = run(&mut world, REMOVE, |playbook| {
+        playbook.play_until(Stage::Begin).unwrap();
+        playbook.world.machines.get_mut("c").unwrap().is_stuck = true;
+        playbook.play_until(Stage::Conclude).unwrap();
+        playbook.world.leave("c");
     });
-    assert!(failed && said.contains("c: its pod is late"), "{said}");
+    assert!(
+        failed && said.contains("c: after 300 s, kube-proxy still has a pod on c"),
+        "{said}"
+    );
     assert!(said.contains("Rolled back: b."), "{said}");
 }
 
@@ -102,12 +103,12 @@ fn a_host_that_is_lost_in_the_operators_tasks_stops_the_run() {
         controls: true,
         ..REMOVE
     };
-    let (said, failed) = run(&mut world, command, |it| {
-        it.play_until(Stage::Prepare).unwrap();
-        let notes = &mut it.hosts.get_mut("b").unwrap().notes;
-        notes.insert(TaskFiles::BeforeBatch, String::new());
-        it.world.machines.get_mut("c").unwrap().unreachable = true;
-        it.call().unwrap();
+    let (said, failed) = run(&mut world, command, |playbook| {
+        playbook.play_until(Stage::Prepare).unwrap();
+        let notes = &mut playbook.hosts.get_mut("b").unwrap().notes;
+        notes.insert(TaskFiles::BeforeBatch, Ended::Passed);
+        playbook.world.machines.get_mut("c").unwrap().unreachable = true;
+        playbook.call().unwrap();
     });
     assert!(failed && said.contains("c: unproxy_before_batch did not finish"));
     assert_eq!(progress(&world, "b"), Progress::Untouched);
@@ -115,19 +116,23 @@ fn a_host_that_is_lost_in_the_operators_tasks_stops_the_run() {
 
 #[test]
 fn a_node_that_goes_down_with_its_preparation_stops_the_run() {
-    for (variable, is_silent) in [("unproxy_restart_agents", true), ("unproxy_drain", false)] {
+    for (variable, kubelet) in [
+        ("unproxy_restart_agents", Kubelet::Ready),
+        ("unproxy_drain", Kubelet::Down),
+    ] {
         let mut world = three_nodes();
-        let (said, failed) = run(&mut world, REMOVE, |it| {
-            for host in it.hosts.values_mut() {
+        let (said, failed) = run(&mut world, REMOVE, |playbook| {
+            for host in playbook.hosts.values_mut() {
                 host.settings.variables.insert(variable.into(), true.into());
             }
-            it.world
+            playbook
+                .world
                 .machines
                 .values_mut()
                 .for_each(|it| it.is_drained = true);
-            it.play_until(Stage::Begin).unwrap();
-            it.world.machines.get_mut("c").unwrap().unreachable = is_silent;
-            it.world.set_ready("c", is_silent);
+            playbook.play_until(Stage::Begin).unwrap();
+            playbook.world.machines.get_mut("c").unwrap().unreachable = kubelet == Kubelet::Ready;
+            playbook.world.set_kubelet("c", kubelet);
         });
         assert!(failed && said.contains("c: it went down"), "{said}");
         assert_eq!(progress(&world, "b"), Progress::Untouched);
@@ -154,10 +159,10 @@ fn a_limited_restore_frees_the_nodes_that_are_down() {
         let mut world = three_nodes();
         let steps = if is_deleted { whole } else { limited };
         assert!(!run(&mut world, REMOVE, steps).1);
-        world.set_ready("c", false);
+        world.set_kubelet("c", Kubelet::Down);
         let (said, failed) = run(&mut world, RESTORE, limited);
         assert!(!failed, "{said}");
-        world.set_ready("c", true);
+        world.set_kubelet("c", Kubelet::Ready);
         let has_pod = ["a", "b", "c"].map(|it| world.machines[it].pod.is_some());
         assert_eq!(has_pod, [!is_deleted, true, true]);
         assert_eq!(said.contains("still off a."), is_deleted, "{said}");
@@ -179,14 +184,19 @@ fn a_host_without_a_node_holds_up_a_removal_but_no_restore() {
 #[test]
 fn a_node_mends_itself_and_is_rolled_back_once_the_api_server_answers() {
     let mut world = three_nodes();
-    let (said, failed) = run(&mut world, REMOVE, |it| {
-        it.play_until(Stage::Conclude).unwrap();
-        it.world.machines.get_mut("b").unwrap().replacement_works = false;
-        it.on_the_hosts().unwrap();
-        it.lose_call();
-        it.lose_call();
-        assert!(it.world.machines["b"].answers());
-        assert_eq!(it.in_doubt, ["b", "c"]);
+    let (said, failed) = run(&mut world, REMOVE, |playbook| {
+        playbook.play_until(Stage::Conclude).unwrap();
+        playbook
+            .world
+            .machines
+            .get_mut("b")
+            .unwrap()
+            .replacement_works = false;
+        playbook.on_the_hosts().unwrap();
+        playbook.lose_call();
+        playbook.lose_call();
+        assert!(playbook.world.machines["b"].answers());
+        assert_eq!(playbook.in_doubt, ["b", "c"]);
     });
     assert!(failed && said.contains("[api] no route to host"), "{said}");
     assert!(
@@ -199,10 +209,15 @@ fn a_node_mends_itself_and_is_rolled_back_once_the_api_server_answers() {
 #[test]
 fn a_rollback_goes_past_a_sick_api_host_and_a_lease_that_is_gone() {
     let mut world = three_nodes();
-    let (said, failed) = run(&mut world, REMOVE, |it| {
-        it.play_until(Stage::Conclude).unwrap();
-        it.world.machines.get_mut("b").unwrap().replacement_works = false;
-        (it.world.lease, it.faults.has_a_sick_api_host) = (None, true);
+    let (said, failed) = run(&mut world, REMOVE, |playbook| {
+        playbook.play_until(Stage::Conclude).unwrap();
+        playbook
+            .world
+            .machines
+            .get_mut("b")
+            .unwrap()
+            .replacement_works = false;
+        (playbook.world.lease, playbook.faults.has_a_sick_api_host) = (None, true);
     });
     assert!(failed && said.contains("Stopped at b, c."), "{said}");
     assert!(world.machines.values().all(|it| it.pod.is_some()));
@@ -211,10 +226,10 @@ fn a_rollback_goes_past_a_sick_api_host_and_a_lease_that_is_gone() {
 #[test]
 fn a_run_whose_lease_was_taken_over_begins_no_further_batch() {
     let mut world = three_nodes();
-    let (said, failed) = run(&mut world, REMOVE, |it| {
-        it.play_until(Stage::Begin).unwrap();
+    let (said, failed) = run(&mut world, REMOVE, |playbook| {
+        playbook.play_until(Stage::Begin).unwrap();
         let mut none = Faults::default();
-        let mut second = Playbook::new(it.world, &mut none, RESTORE);
+        let mut second = Playbook::new(playbook.world, &mut none, RESTORE);
         let variables = &mut second.hosts.get_mut("a").unwrap().settings.variables;
         variables.insert("unproxy_take_over".into(), true.into());
         second.play().unwrap();
@@ -246,10 +261,10 @@ fn a_reverted_batch_fails_the_run_and_alarms_no_later_one() {
         (true, Stage::Finish),
     ] {
         let mut world = three_nodes();
-        let (said, failed) = run(&mut world, REMOVE, |it| {
-            it.play_until(Stage::Conclude).unwrap();
-            it.play_until(stage).unwrap();
-            revert(it.world, keeps_annotations);
+        let (said, failed) = run(&mut world, REMOVE, |playbook| {
+            playbook.play_until(Stage::Conclude).unwrap();
+            playbook.play_until(stage).unwrap();
+            revert(playbook.world, keeps_annotations);
         });
         assert!(failed && said.contains("No longer done: "), "{said}");
         assert!(
@@ -312,12 +327,12 @@ fn a_batch_that_loses_the_lease_in_its_preparation_is_closed() {
         controls: true,
         ..REMOVE
     };
-    run(&mut three_nodes(), command, |it| {
-        it.play_until(Stage::Prepare).unwrap();
-        it.world.lease.as_mut().unwrap()["spec"]["holderIdentity"] = "another".into();
-        whole(it);
+    run(&mut three_nodes(), command, |playbook| {
+        playbook.play_until(Stage::Prepare).unwrap();
+        playbook.world.lease.as_mut().unwrap()["spec"]["holderIdentity"] = "another".into();
+        whole(playbook);
         assert!(
-            it.hosts["b"]
+            playbook.hosts["b"]
                 .notes
                 .contains_key(&TaskFiles::AlwaysAfterBatch)
         );
@@ -331,20 +346,20 @@ fn one_hosts_skip_of_gap_is_refused() {
         ..REMOVE
     };
     for (skipping, is_refused) in [("b", true), ("abc", false)] {
-        let (said, failed) = run(&mut three_nodes(), switch, |it| {
-            for host in it
+        let (said, failed) = run(&mut three_nodes(), switch, |playbook| {
+            for host in playbook
                 .hosts
                 .values_mut()
                 .filter(|it| skipping.contains(&it.name))
             {
                 host.settings.variables["unproxy_skip_checks"] = "owner,gap".into();
             }
-            it.play_until(Stage::Plan).unwrap();
-            it.on_the_hosts().unwrap();
-            let results = &mut it.hosts.get_mut("b").unwrap().results;
+            playbook.play_until(Stage::Plan).unwrap();
+            playbook.on_the_hosts().unwrap();
+            let results = &mut playbook.hosts.get_mut("b").unwrap().results;
             let findings = &mut results.get_mut(&NodeTask::Check).unwrap().findings;
             findings.refuse(Check::Gap, "its image", "Another");
-            it.call().unwrap();
+            playbook.call().unwrap();
         });
         assert_eq!(failed, is_refused, "{said}");
         assert!(said.contains("cannot be kept in force on b"), "{said}");
@@ -375,21 +390,22 @@ fn the_stages_come_in_the_order_of_the_real_playbooks() {
 
 #[test]
 fn a_rollback_without_a_probe_claims_no_answer() {
-    let (said, failed) = run(&mut three_nodes(), REMOVE, |it| {
-        for host in it.hosts.values_mut() {
+    let (said, failed) = run(&mut three_nodes(), REMOVE, |playbook| {
+        for host in playbook.hosts.values_mut() {
             let variables = &mut host.settings.variables;
             variables["unproxy_probe"] = "".into();
             variables["unproxy_probe_node_port"] = 0.into();
             variables["unproxy_skip_checks"] = "replacement,owner,probe".into();
         }
-        it.play_until(Stage::Conclude).unwrap();
-        it.on_the_hosts().unwrap();
-        it.hosts
+        playbook.play_until(Stage::Conclude).unwrap();
+        playbook.on_the_hosts().unwrap();
+        playbook
+            .hosts
             .get_mut("b")
             .unwrap()
             .results
             .remove(&NodeTask::After);
-        it.call().unwrap();
+        playbook.call().unwrap();
     });
     assert!(
         failed && said.contains("Rolled back: b, c. NOT VERIFIED"),

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::playbook::{Command, Killed, Playbook};
-use super::world::{self, ApiFaults, World};
+use super::world::{self, ApiFaults, Kubelet, Replacement, World};
 use crate::cluster::objects::{kubeadm, lease};
 use crate::rollout::operation::Operation;
 use crate::rollout::run::Run;
@@ -52,9 +52,13 @@ impl Faults {
         self.has_a_sick_api_host |= self.strikes(60);
         let fails = all_hosts_fail || self.strikes(8);
         ApiFaults {
-            requests_left: self.dice.as_mut().filter(|_| fails).map(|it| it.u32(..10)),
+            requests_left: self.dice.as_mut().filter(|_| fails).map(|it| it.u32(..30)),
             refuses_patches: self.has_a_sick_api_host && number == 0,
         }
+    }
+
+    pub fn guard_a_node(&mut self, world: &mut World) {
+        world.guarded = self.pick(4, world.machines.keys());
     }
 
     pub fn hang_a_new_pod(&mut self, world: &mut World, batch: &[String]) {
@@ -87,7 +91,12 @@ impl Faults {
             world.machines.entry(name).or_default().unreachable ^= true;
         }
         if let Some(name) = self.pick(50, world.machines.keys()) {
-            world.set_ready(&name, self.strikes(3));
+            let kubelet = if self.strikes(3) {
+                Kubelet::Ready
+            } else {
+                Kubelet::Down
+            };
+            world.set_kubelet(&name, kubelet);
         }
         if let Some(name) = self.pick(80, world.machines.keys().skip(1)) {
             world.leave(&name);
@@ -96,7 +105,7 @@ impl Faults {
             world.now += 1;
             world.join(
                 &format!("new{}", world.now),
-                command.operation != Operation::Switch,
+                Replacement::beside(command.operation),
             );
         }
         if let Some(name) = self.pick(40, world.machines.keys()) {

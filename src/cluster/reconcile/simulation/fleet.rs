@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use super::cases::REMOVE;
 use super::faults::Faults;
 use super::playbook::Playbook;
-use super::world::World;
+use super::world::{Replacement, World};
 use crate::rollout::probe::{AddressKind, Protocol, Target};
 use crate::rollout::protocol::Stage;
 
 fn fleet(hosts: usize) -> World {
     let mut world = World::new();
     for number in 0..hosts {
-        world.join(&format!("node{number:03}"), true);
+        world.join(&format!("node{number:03}"), Replacement::Works);
     }
     world
 }

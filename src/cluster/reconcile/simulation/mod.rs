@@ -2,6 +2,7 @@
 
 mod api;
 mod cases;
+mod executor;
 mod faults;
 mod fleet;
 mod node;
@@ -19,7 +20,7 @@ use crate::rollout::run::Run;
 use crate::rollout::settings::TaskFiles;
 use faults::Faults;
 use playbook::{Command, Playbook};
-use world::{Pod, World};
+use world::{Kubelet, Pod, Replacement, World};
 
 const SCHEDULES: u64 = 2000;
 
@@ -64,10 +65,11 @@ fn schedule(seed: u64, broken_transition: Option<(Progress, Progress)>) -> Optio
     let mut world = World::new();
     world.broken_transition = broken_transition;
     for name in ["a", "b", "c"] {
-        world.join(
-            name,
-            command.operation == Operation::Remove && dice.u8(..10) != 0,
-        );
+        let replacement = match dice.u8(..10) {
+            0 => Replacement::Broken,
+            _ => Replacement::beside(command.operation),
+        };
+        world.join(name, replacement);
     }
     for _ in 0..dice.u8(1..=3) {
         disturbed_run(&mut world, command, Faults::seeded(dice.u64(..)));
@@ -87,6 +89,7 @@ fn schedule(seed: u64, broken_transition: Option<(Progress, Progress)>) -> Optio
 }
 
 fn disturbed_run(world: &mut World, command: Command, mut faults: Faults) {
+    faults.guard_a_node(world);
     let half_done = world.machines.keys().filter(|it| world.is_half_done(it));
     let was_half_done = Vec::from_iter(half_done.cloned());
     let mut playbook = Playbook::new(world, &mut faults, command);
@@ -153,27 +156,21 @@ fn disturbed_run(world: &mut World, command: Command, mut faults: Faults) {
 }
 
 fn repair(world: &mut World, command: Command) {
+    world.guarded = None;
     for name in Vec::from_iter(world.machines.keys().cloned()) {
         let machine = world.machines.get_mut(&name).expect("listed");
         (machine.unreachable, machine.replacement_works) =
             (false, command.operation != Operation::Switch);
         machine.holds_up_a_drain = false;
         machine.pod.take_if(|it| it.hangs);
-        world.set_ready(&name, true);
+        world.set_kubelet(&name, Kubelet::Ready);
     }
 }
 
 fn undisturbed_run(world: &mut World, command: Command) {
     let mut none = Faults::default();
-    let mut play = |world: &mut World, check_mode| {
-        let mut playbook = Playbook::new(
-            world,
-            &mut none,
-            Command {
-                check_mode,
-                ..command
-            },
-        );
+    let mut play = |world: &mut World, command| {
+        let mut playbook = Playbook::new(world, &mut none, command);
         let _ = playbook.play();
         let Run {
             has_ended, outcome, ..
@@ -184,10 +181,14 @@ fn undisturbed_run(world: &mut World, command: Command) {
         outcome.messages
     };
     let before = (world.objects.clone(), world.lease.clone());
-    play(world, true);
+    let preview = Command {
+        check_mode: true,
+        ..command
+    };
+    play(world, preview);
     let is_unchanged = before == (world.objects.clone(), world.lease.clone());
     world.require(is_unchanged, || "--check has changed something".into());
-    let said = play(world, false);
+    let said = play(world, command);
     let mode = match command.operation {
         Operation::Remove => None,
         Operation::Restore => Some(Mode::Iptables),

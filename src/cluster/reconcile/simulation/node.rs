@@ -59,7 +59,7 @@ pub fn work(
     });
     let rehearses = run.operation == Operation::Remove && command.rehearses;
     if task == NodeTask::Before && rehearses && !machine.replacement_works {
-        result.rehearsal = Some(Rehearsal::Failed(outcomes(false)));
+        result.rehearsal = Some(Rehearsal::Failed(outcomes(machine.replacement_works)));
     }
     Ok(result)
 }

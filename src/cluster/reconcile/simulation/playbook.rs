@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::super::reconcile;
+use super::api::Api;
 use super::faults::Faults;
 use super::node;
 use super::world::World;
+use crate::ansible::Report;
+use crate::cluster::reconcile::reconcile;
 use crate::ownership::Mode;
 use crate::rollout::operation::Operation;
 use crate::rollout::protocol::{Batching, Call, Next, Stage};
-use crate::rollout::run::{Host, NodeTask, Run};
+use crate::rollout::run::{Ended, Host, NodeTask, Run};
 use crate::rollout::settings::TaskFiles;
 
 const API_HOSTS: usize = 2;
@@ -151,8 +153,11 @@ impl<'a> Playbook<'a> {
                 _ => host.spec.is_active,
             };
             if is_due {
-                let error = self.faults.strikes(15).then_some("unhealthy");
-                host.notes.insert(which, error.unwrap_or_default().into());
+                let ended = match self.faults.strikes(15) {
+                    true => Ended::Failed("unhealthy".into()),
+                    false => Ended::Passed,
+                };
+                host.notes.insert(which, ended);
             }
         }
     }
@@ -199,8 +204,8 @@ impl<'a> Playbook<'a> {
     }
 
     pub fn lose_call(&mut self) {
-        let owes_close = self.batch.iter().any(|it| {
-            let has_run = |which| self.hosts[it].notes.contains_key(&which);
+        let owes_close = self.batch.iter().any(|name| {
+            let has_run = |which| self.hosts[name].notes.contains_key(&which);
             has_run(TaskFiles::BeforeBatch) && !has_run(TaskFiles::AlwaysAfterBatch)
         });
         self.lost += 1;
@@ -235,8 +240,11 @@ impl<'a> Playbook<'a> {
 
     fn try_api_host(&mut self, attempt: usize) -> bool {
         let (stage, call) = (self.next.stage, self.next_call(attempt));
-        self.world.check_mode = self.command.check_mode;
-        let Ok(reply) = reconcile(self.world, call, self.command.check_mode) else {
+        self.world.batch = Some(self.batch.clone());
+        let (check_mode, mut report) = (self.command.check_mode, Report::default());
+        let reply = reconcile(&Api::of(self.world), call, check_mode, &mut report);
+        self.world.batch = None;
+        let Ok(reply) = reply else {
             return false;
         };
         self.has_finished_once |= stage == Stage::Finish;

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::cluster::objects::rollout::{INTERIM, REMOVAL, SWITCH};
+use crate::cluster::objects::rollout::{INTERIM, REMOVAL, Rollout, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, KUBE_PROXY, NODE, Object, Target, kubeadm};
 use crate::cluster::snapshot;
 use crate::ownership::Mode;
+use crate::rollout::operation::Operation;
 use crate::rollout::progress::Progress;
 
 /// The replacement's DaemonSet.
@@ -53,6 +54,28 @@ impl Machine {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kubelet {
+    Ready,
+    Down,
+}
+
+#[derive(PartialEq)]
+pub enum Replacement {
+    Works,
+    Broken,
+}
+
+impl Replacement {
+    /// A switch must do without one.
+    pub fn beside(operation: Operation) -> Self {
+        match operation {
+            Operation::Switch => Self::Broken,
+            _ => Self::Works,
+        }
+    }
+}
+
 /// How the API server fails the host that is calling.
 #[derive(Default)]
 pub struct ApiFaults {
@@ -69,7 +92,10 @@ pub struct World {
     pub lease: Option<Value>,
     pub now: i64,
     pub api: ApiFaults,
-    pub check_mode: bool,
+    /// A webhook refuses every change of this Node.
+    pub guarded: Option<String>,
+    /// While a call runs: the only nodes whose pods it may end.
+    pub batch: Option<Vec<String>>,
     /// The first guarantee that did not hold.
     pub violation: Option<String>,
     /// Stands for a bug in `Progress::after`.
@@ -123,7 +149,7 @@ impl World {
         world
     }
 
-    pub fn join(&mut self, name: &str, replacement_works: bool) {
+    pub fn join(&mut self, name: &str, replacement: Replacement) {
         let target = NODE.at("", name);
         self.now += 1;
         let (boot_id, address) = (
@@ -138,12 +164,12 @@ impl World {
             Machine {
                 boot_id,
                 address: Some(address),
-                replacement_works,
+                replacement_works: replacement == Replacement::Works,
                 has_stale_agent: true,
                 ..Machine::default()
             },
         );
-        self.set_ready(name, true);
+        self.set_kubelet(name, Kubelet::Ready);
     }
 
     pub fn leave(&mut self, name: &str) {
@@ -151,8 +177,8 @@ impl World {
         self.machines.remove(name);
     }
 
-    pub fn set_ready(&mut self, name: &str, ready: bool) {
-        let condition = json!({"type": "Ready", "status": if ready { "True" } else { "Unknown" }});
+    pub fn set_kubelet(&mut self, name: &str, kubelet: Kubelet) {
+        let condition = json!({"type": "Ready", "status": if kubelet == Kubelet::Ready { "True" } else { "Unknown" }});
         self.patch(name, &json!({"status": {"conditions": [condition]}}));
         self.reconcile();
     }
@@ -161,14 +187,15 @@ impl World {
         self.objects.get(&NODE.at("", name)).unwrap_or(&Value::Null)
     }
 
-    pub fn is_half_done(&self, name: &str) -> bool {
+    pub fn progress(&self, rollout: Rollout, name: &str) -> Progress {
         let daemon_set = self.objects.get(&kubeadm::daemon_set());
-        [REMOVAL, SWITCH].iter().any(|rollout| {
-            let has_affinity = daemon_set.is_none_or(|it| rollout.has_affinity(it));
-            rollout
-                .progress(self.node(name), has_affinity)
-                .is_half_done()
-        })
+        let has_affinity = daemon_set.is_none_or(|it| rollout.has_affinity(it));
+        rollout.progress(self.node(name), has_affinity)
+    }
+
+    pub fn is_half_done(&self, name: &str) -> bool {
+        let mut rollouts = [REMOVAL, SWITCH].into_iter();
+        rollouts.any(|it| self.progress(it, name).is_half_done())
     }
 
     pub fn mode_in(&self, config_map: &str) -> Option<Mode> {
@@ -198,7 +225,7 @@ impl World {
             let wanted = Vec::from_iter([KUBE_PROXY, INTERIM].into_iter().filter(wants));
             let start = wanted.first().and_then(|it| Some((*it, self.mode_in(it)?)));
             let machine = self.machines.get_mut(&name).expect("listed");
-            machine.pod.take_if(|it| !wanted.contains(&it.daemon_set));
+            let ended = machine.pod.take_if(|it| !wanted.contains(&it.daemon_set));
             if let (None, Some((daemon_set, mode))) = (machine.pod, start) {
                 let hangs = std::mem::take(&mut machine.next_pod_hangs);
                 machine.rules.extend((!hangs).then_some(mode));
@@ -211,6 +238,10 @@ impl World {
             let is_known = machine.has_services() || self.is_half_done(&name);
             self.require(is_known, || {
                 format!("{name} has no Services, and no label says so")
+            });
+            let is_in_batch = self.batch.as_ref().is_none_or(|it| it.contains(&name));
+            self.require(ended.is_none() || is_in_batch, || {
+                format!("{name} is outside the batch, and has lost its pod")
             });
             self.require(wanted.len() < 2, || format!("{name} has two kube-proxies"));
         }

@@ -2,21 +2,20 @@
 
 use anyhow::Result;
 
-use super::super::server::Needs;
-use super::super::{Member, Reconciler, of_the_cluster};
-use crate::cluster::apply::Failure;
+use crate::cluster::apply::{Applied, Failure};
 use crate::cluster::checks::scheduling;
 use crate::cluster::objects::Object;
 use crate::cluster::plans::names;
+use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Findings;
 use crate::rollout::lifecycle::{Event, State};
-use crate::rollout::messages::{self, MOVED, REVERTED};
+use crate::rollout::messages::{MOVED, REVERTED};
 use crate::rollout::operation::Operation;
 use crate::rollout::probe::Origin;
 use crate::rollout::progress::{self, Change, Progress};
 use crate::rollout::protocol::{Next, Stage};
-use crate::rollout::run::{NodeTask, Purge, Run, VerifySpec};
+use crate::rollout::run::{Course, NodeTask, Purge, Run, VerifySpec};
 use crate::rollout::settings::TaskFiles;
 use crate::rollout::{some_of, verdict};
 
@@ -24,21 +23,18 @@ const WENT_DOWN: &str = "it went down after the checks, perhaps by unproxy_befor
                          or its agent's restart";
 
 impl Reconciler<'_> {
-    pub(in super::super) fn begin(&mut self) -> Result<Next> {
-        let cluster = self.batch_snapshot(Needs {
-            replacements: self.procedure.rechecks_the_replacement(self),
-            hazards: false,
-        })?;
+    pub fn begin(&mut self) -> Result<Next> {
+        let cluster = self.batch_snapshot(self.procedure.batch_needs(&self.members))?;
         self.leave_out_the_absent(&cluster);
-        let moving = self.due(&cluster, |it| !it.changes(Change::Clean));
-        let mut plan = self.procedure.begin(self, &cluster, &moving)?;
-        let purged = self.due(&cluster, |it| it.changes(Change::Clean));
+        let moving = self.members.due(&cluster, |it| !it.changes(Change::Clean));
+        let mut plan = self.procedure.begin(self.view(&cluster), &moving)?;
+        let purged = self.members.due(&cluster, |it| it.changes(Change::Clean));
         plan.to_verify.extend(names(&purged));
         plan.advance(&cluster, self.rollout(), &purged, progress::Event::Purge);
-        let ending = self.due(&cluster, Member::ends_a_working_pod);
+        let ending = self.members.due(&cluster, Member::ends_a_working_pod);
         scheduling::check(&cluster, &ending, &mut plan.findings);
-        plan.findings.skip(&self.skipped());
-        let mut problems = messages::refusals(of_the_cluster(&mut plan.findings));
+        plan.findings.skip(&self.members.skipped());
+        let mut problems = Refusals::from(plan.findings.refusals.clone()).lines();
         let is_reverted = self.is_reverted(&cluster);
         problems.extend(is_reverted.then(|| format!("{REVERTED}.")));
         problems.extend(self.excess_of_probes());
@@ -47,28 +43,34 @@ impl Reconciler<'_> {
         if !problems.is_empty() && (any_moved || is_reverted || !self.is_urgent(&cluster)) {
             let heading = format!(
                 "Stopped before {}. kube-proxy is as it was on that batch and the later ones.",
-                some_of(self.hosts_in(State::Pending).map(|it| &it.name))
+                some_of(self.members.hosts_in(State::Pending).map(|it| &it.name))
             );
             self.run.outcome.fail([vec![heading], problems].concat());
-            self.in_state_mut(State::Pending)
+            self.members
+                .in_state_mut(State::Pending)
                 .for_each(|it| it.take(Event::Refuse));
             return Ok(Stage::Stop.into());
         }
         // A half-done node cannot stay as it is: if it cannot go on, it is rolled back.
-        let batch = self.nodes_in(State::Pending);
-        let failures = match problems.is_empty() {
-            true => self.apply(&plan.steps, batch)?,
+        let batch = self.members.nodes_in(State::Pending);
+        let applied = match problems.is_empty() {
+            true => self.apply(&plan, batch)?,
             false => {
                 let failure = |node| (node, Failure::Pods(problems.join(" ")));
-                batch.into_iter().map(failure).collect()
+                Applied {
+                    failures: batch.into_iter().map(failure).collect(),
+                    is_cut_short: true,
+                }
             }
         };
-        let goes_on = failures.is_empty();
-        self.note(failures);
-        let is_watched = self.in_state(State::Pending).any(Member::is_watched);
+        self.note(&applied.failures);
+        let is_watched = self
+            .members
+            .in_state(State::Pending)
+            .any(Member::is_watched);
         let now = self.server.now();
-        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
-            member.begin(&self.run, now, goes_on);
+        for member in self.members.in_state_mut(State::Pending) {
+            member.begin(&self.run, now, &applied);
         }
         Ok(Next::from(match is_watched {
             true => Stage::Verify,
@@ -78,7 +80,10 @@ impl Reconciler<'_> {
 
     /// Only a play of the operator's makes such a batch. A restore is never held up.
     fn excess_of_probes(&self) -> Option<String> {
-        let (hosts, most) = (self.in_state(State::Pending).count(), self.most_hosts());
+        let (hosts, most) = (
+            self.members.in_state(State::Pending).count(),
+            self.most_hosts(),
+        );
         (hosts > most && self.run.operation != Operation::Restore).then(|| {
             format!(
                 "The batch has more probes than can be judged at once. Set the play's serial to \
@@ -97,11 +102,11 @@ impl Reconciler<'_> {
 
     /// Whether a node of the batch is half done, by an earlier run or an earlier try of this call.
     fn is_urgent(&self, cluster: &Snapshot) -> bool {
-        self.in_state(State::Pending).any(|it| {
-            let now = it
+        self.members.in_state(State::Pending).any(|member| {
+            let now = member
                 .node(cluster)
-                .map(|it| cluster.progress(self.rollout(), it));
-            it.host.spec.progress.is_half_done()
+                .map(|node| cluster.progress(self.rollout(), node));
+            member.host.spec.progress.is_half_done()
                 || self.call.repeated && now.is_some_and(Progress::is_half_done)
         })
     }
@@ -109,7 +114,7 @@ impl Reconciler<'_> {
     /// They keep what they have, and a later run sees to them.
     fn leave_out_the_absent(&mut self, cluster: &Snapshot) {
         let rollout = self.rollout();
-        for member in self.in_state_mut(State::Pending) {
+        for member in self.members.in_state_mut(State::Pending) {
             let before = member.seen(NodeTask::Before).own;
             let is_silent = before.is_none_or(|it| it.unreachable);
             match member.node(cluster) {
@@ -120,7 +125,8 @@ impl Reconciler<'_> {
                 Some(node) if cluster.progress(rollout, node).is_half_done() => {}
                 // The same may well happen to the next batch.
                 Some(node) if (!node.is_ready() || is_silent) && member.is_prepared() => {
-                    member.host.spec.problem.get_or_insert(WENT_DOWN.into());
+                    let course = &mut member.host.spec.course;
+                    *course = Course::Failed(course.problem().unwrap_or(WENT_DOWN.into()));
                 }
                 Some(node) if !node.is_ready() => member.take(Event::GoDown),
                 Some(_) if is_silent => member.take(Event::FallSilent),
@@ -132,8 +138,8 @@ impl Reconciler<'_> {
     /// What speaks against the batch, and whether someone else has moved one of its nodes.
     fn obstacles(&mut self, cluster: &Snapshot) -> (Vec<String>, bool) {
         let (rollout, mut any_moved) = (self.rollout(), false);
-        let (mut lines, mut refusals) = (Vec::new(), Vec::new());
-        for member in self.members.iter_mut().filter(|it| it.is(State::Pending)) {
+        let (mut lines, mut refusals) = (Vec::new(), Refusals::default());
+        for member in self.members.in_state_mut(State::Pending) {
             let (name, spec) = (&member.host.name, &member.host.spec);
             let restores = member.changes(Change::Restore);
             let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
@@ -147,7 +153,8 @@ impl Reconciler<'_> {
                 verdict::check_baseline(&member.probes(&self.run), before, &mut findings);
             }
             if member.settings.restart_agents {
-                let is_gone = |probe: &_| self.server.is_gone(probe, &spec.node);
+                let is_gone =
+                    |probe: &_| self.server.is_gone(&mut self.endpoints, probe, &spec.node);
                 let at_first = member.seen(NodeTask::Check);
                 verdict::check_restart(at_first, before, is_gone, &mut findings);
             }
@@ -157,20 +164,19 @@ impl Reconciler<'_> {
             let problems = [
                 is_moved.then(|| MOVED.into()),
                 member.own_tasks_problem(TaskFiles::BeforeBatch),
-                spec.problem.clone(),
+                spec.course.problem(),
                 error.filter(|_| !restores),
             ];
             let problems: Vec<_> = problems.into_iter().flatten().collect();
             lines.extend(problems.iter().map(|it| format!("{name}: {it}")));
-            let own = findings.refusals.iter();
-            refusals.extend(own.map(|it| (name.clone(), it.clone())));
+            refusals.add(name, findings.refusals.clone());
             member.note_what_was_not_tried(&self.run, NodeTask::Before);
             let status = &mut member.host.spec.status;
             status.problems.extend(problems);
             status.checks.extend(findings);
             status.rehearsal = rehearsal.or(status.rehearsal.take());
         }
-        ([lines, messages::refusals(refusals)].concat(), any_moved)
+        ([lines, refusals.lines()].concat(), any_moved)
     }
 }
 
@@ -181,7 +187,7 @@ impl Member {
         asks && !self.changes(Change::HandOver)
     }
 
-    fn begin(&mut self, run: &Run, now: i64, batch_goes_on: bool) {
+    fn begin(&mut self, run: &Run, now: i64, applied: &Applied) {
         self.take(Event::Begin);
         self.host.spec.verify = self.verification(run);
         let spec = &mut self.host.spec;
@@ -191,8 +197,12 @@ impl Member {
         }
         // Where no rollback can follow, one node's failure is no reason to leave the others unverified.
         let stays = (spec.change).is_none_or(|it| it.rollback(spec.progress).is_none());
-        if batch_goes_on || stays && spec.problem.is_none() {
-            spec.tasks = Stage::Conclude.node_tasks().into();
+        match spec.course {
+            Course::Failed(_) => {}
+            _ if applied.failures.is_empty() || stays && !applied.is_cut_short => {
+                spec.tasks = Stage::Conclude.node_tasks().into();
+            }
+            _ => spec.course = Course::CutShort,
         }
     }
 

@@ -2,38 +2,38 @@
 
 use anyhow::Result;
 
-use super::super::Reconciler;
-use super::super::server::Needs;
 use crate::cluster::objects::Object;
 use crate::cluster::objects::rollout::CORDONED;
 use crate::cluster::plans::{self, Plan, Step};
+use crate::cluster::reconcile::{Member, Reconciler};
+use crate::cluster::server::Needs;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Check;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::{self, MOVED, REVERTED};
 use crate::rollout::progress::{self, Change, Progress};
 use crate::rollout::protocol::{Next, Stage};
-use crate::rollout::run::{NodeTask, Purge};
+use crate::rollout::run::{Course, NodeTask, Purge};
 use crate::rollout::settings::TaskFiles;
 use crate::rollout::{some_of, verdict};
 
 impl Reconciler<'_> {
-    pub(in super::super) fn conclude(&mut self) -> Result<Next> {
+    pub fn conclude(&mut self) -> Result<Next> {
         let cluster = self.batch_snapshot(Needs::default())?;
-        if self.settle_batch(&cluster, self.call.stage != Stage::Verify)? {
+        if self.settle_batch(&cluster, self.call.stage)? {
             return Ok(match (self.run.outcome.failed, self.run.awaits_close) {
                 (true, _) => Stage::Stop.into(),
                 (false, true) => Stage::Close.into(),
                 (false, false) => self.next_batch(),
             });
         }
-        let pauses = self.in_state(State::Changing);
+        let pauses = self.members.in_state(State::Changing);
         self.reply.pause = pauses.filter_map(|it| it.settings.pause).max();
         self.reply.prompt = format!(
             "{}.\nPress Enter to go on, or type no to roll this batch back",
             self.describe_batch()
         );
-        for member in self.in_state_mut(State::Changing) {
+        for member in self.members.in_state_mut(State::Changing) {
             let purge = &mut member.host.spec.verify.purge;
             if *purge == Purge::Due {
                 *purge = Purge::Done;
@@ -42,24 +42,30 @@ impl Reconciler<'_> {
         Ok(Stage::Watch.into())
     }
 
-    /// Records the batch as finished, or rolls it back. False if it passes, and is to be watched first.
-    pub(super) fn settle_batch(&mut self, cluster: &Snapshot, is_last: bool) -> Result<bool> {
-        let batch = some_of(self.hosts_in(State::Changing).map(|it| &it.name));
+    /// Records the batch as finished, or rolls it back. False if it passes `Stage::Verify`, and is to be watched first.
+    pub(super) fn settle_batch(&mut self, cluster: &Snapshot, stage: Stage) -> Result<bool> {
+        let batch = some_of(self.members.hosts_in(State::Changing).map(|it| &it.name));
         let moved = self.drop_what_is_not_ours(cluster);
-        self.judge(State::Changing, is_last);
-        // Without a task it was neither purged nor probed, since another node failed first.
-        let mut specs = self.hosts_in(State::Changing).map(|it| &it.spec);
-        if specs.any(|it| !it.status.problems.is_empty() || it.tasks.is_empty()) {
-            drop(specs);
+        self.judge(State::Changing);
+        let is_last = stage != Stage::Verify;
+        for member in self.members.in_state_mut(State::Changing) {
+            if is_last && member.is_sound() {
+                let problem = member.own_tasks_problem(TaskFiles::AfterBatch);
+                member.host.spec.status.problems.extend(problem);
+            }
+        }
+        if !self.members.in_state(State::Changing).all(Member::is_sound) {
             self.stop_at(&batch, moved);
             return self.roll_back(cluster).map(|()| true);
         }
-        drop(specs);
         if !is_last && moved.is_empty() {
             return Ok(false);
         }
-        let (done, line) = (self.nodes_in(State::Changing), self.describe_batch());
-        let pending = self.procedure.pending(self, cluster)?;
+        let (done, line) = (
+            self.members.nodes_in(State::Changing),
+            self.describe_batch(),
+        );
+        let pending = self.procedure.pending(self.view(cluster))?;
         self.run.to_go = match cluster.batch {
             Some(_) => self.run.to_go.saturating_sub((&pending & &done).len()),
             None => (&pending - &done).len(),
@@ -90,15 +96,16 @@ impl Reconciler<'_> {
     /// Returns a line for each node that someone else has moved.
     fn drop_what_is_not_ours(&mut self, cluster: &Snapshot) -> Vec<String> {
         let (rollout, mut moved) = (self.rollout(), Vec::new());
-        let is_cut_short = (self.hosts_in(State::Changing)).any(|it| it.spec.problem.is_some());
+        let is_cut_short =
+            (self.members.hosts_in(State::Changing)).any(|it| it.spec.course != Course::GoesOn);
         let lacks_affinity = (cluster.daemon_set()).is_some_and(|it| !rollout.has_affinity(it));
-        for member in self.members.iter_mut().filter(|it| it.is(State::Changing)) {
+        for member in self.members.in_state_mut(State::Changing) {
             let node = member.node(cluster);
             let spec = &mut member.host.spec;
             let Some(node) = node else {
                 let warning = format!("Node {} was deleted during its batch", spec.node);
                 self.run.outcome.checks.warn(warning);
-                spec.status.problems.extend(spec.problem.take());
+                spec.status.problems.extend(spec.course.problem());
                 member.take(Event::DeleteNode);
                 continue;
             };
@@ -111,7 +118,7 @@ impl Reconciler<'_> {
             }
             let is_reverted = lacks_affinity && reached.is_away();
             if self.call.repeated && !is_reverted {
-                spec.problem = Some("its rollback was cut short".into());
+                spec.course = Course::Failed("its rollback was cut short".into());
                 continue;
             }
             let problem = if is_reverted { REVERTED } else { MOVED };
@@ -123,28 +130,23 @@ impl Reconciler<'_> {
     }
 
     /// Leaves each verdict in the host's status.
-    pub(super) fn judge(&mut self, state: State, with_own_tasks: bool) {
-        for member in self.members.iter_mut().filter(|it| it.is(state)) {
+    pub(super) fn judge(&mut self, state: State) {
+        for member in self.members.in_state_mut(state) {
             let (spec, after) = (&member.host.spec, member.seen(NodeTask::After));
-            let is_gone = |probe: &_| self.server.is_gone(probe, &spec.node);
+            let is_gone = |probe: &_| self.server.is_gone(&mut self.endpoints, probe, &spec.node);
             let needs_an_answer = member.settings.checks(Check::Probe)
                 && (state == State::Changing && !member.changes(Change::Restore)
                     || !spec.verify.probes.is_empty());
-            let mut verdict = match (&spec.problem, spec.tasks.is_empty()) {
-                (Some(problem), _) => verdict::Verdict {
+            let verdict = match &spec.course {
+                Course::Failed(problem) => verdict::Verdict {
                     problems: vec![problem.clone()],
                     ..Default::default()
                 },
-                // Another node of the batch failed first.
-                (None, true) => continue,
-                (None, false) => {
+                Course::CutShort => continue,
+                Course::GoesOn => {
                     verdict::judge(&spec.verify.probes, after, needs_an_answer, is_gone)
                 }
             };
-            if with_own_tasks && verdict.problems.is_empty() {
-                let problem = member.own_tasks_problem(TaskFiles::AfterBatch);
-                verdict.problems.extend(problem);
-            }
             let purges = after.own.map(|it| it.purges.clone()).unwrap_or_default();
             let spec = &mut member.host.spec;
             spec.status.purges.extend(purges);
@@ -153,7 +155,7 @@ impl Reconciler<'_> {
             let name = member.host.name.clone();
             self.reply.verified.insert(name, verdict.verified);
             if state == State::RollingBack && !verdict.problems.is_empty() {
-                spec.problem = Some(verdict.problems.join("; "));
+                spec.course = Course::Failed(verdict.problems.join("; "));
             } else {
                 spec.status.problems.extend(verdict.problems);
             }
@@ -162,7 +164,8 @@ impl Reconciler<'_> {
 
     /// False if a Node could not be marked.
     pub(super) fn record_as_verified(&mut self, cluster: &Snapshot, state: State) -> Result<bool> {
-        let sound = (self.in_state(state)).filter(|it| it.host.spec.problem.is_none());
+        let sound =
+            (self.members.in_state(state)).filter(|it| it.host.spec.course == Course::GoesOn);
         let nodes: Vec<_> = sound.filter_map(|it| it.node(cluster)).collect();
         let mut plan = Plan::default();
         plan.advance(cluster, self.rollout(), &nodes, progress::Event::Verify);
@@ -171,13 +174,13 @@ impl Reconciler<'_> {
             node: it.name().into(),
             cordoned: false,
         }));
-        let failures = self.apply(&plan.steps, plans::names(&nodes))?;
+        let failures = self.apply(&plan, plans::names(&nodes))?.failures;
         let (now, all_marked) = (self.server.now(), failures.is_empty());
-        self.note(failures);
-        for member in self.in_state_mut(state) {
+        self.note(&failures);
+        for member in self.members.in_state_mut(state) {
             let spec = &mut member.host.spec;
             spec.status.ended = Some(now);
-            let problem = spec.problem.take();
+            let problem = std::mem::take(&mut spec.course).problem();
             let event = problem.as_ref().map_or(Event::Verify, |_| Event::Fail);
             spec.status.problems.extend(problem);
             member.take(event);
@@ -186,7 +189,7 @@ impl Reconciler<'_> {
     }
 
     fn hands_over(&self) -> bool {
-        (self.in_state(State::Changing)).any(|it| it.changes(Change::HandOver))
+        (self.members.in_state(State::Changing)).any(|it| it.changes(Change::HandOver))
     }
 
     fn describe_batch(&self) -> String {
@@ -194,7 +197,7 @@ impl Reconciler<'_> {
             Some(mode) => format!("in {mode} mode on kubeadm's DaemonSet"),
             None => self.procedure.words(&self.run).done,
         };
-        let batch = self.hosts_in(State::Changing);
+        let batch = self.members.hosts_in(State::Changing);
         let names = some_of(batch.clone().map(|it| &it.name));
         format!("{names}: {done}, {}", messages::verdict(batch))
     }
@@ -203,7 +206,7 @@ impl Reconciler<'_> {
         let mut lines = vec![format!("Stopped at {batch}. No later node was touched.")];
         lines.extend(moved);
         for state in [State::Changing, State::Failed, State::Deleted] {
-            for host in self.hosts_in(state) {
+            for host in self.members.hosts_in(state) {
                 let problems = host.spec.status.problems.iter();
                 lines.extend(problems.map(|it| format!("{}: {it}", host.name)));
             }

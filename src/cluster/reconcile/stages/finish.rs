@@ -2,54 +2,88 @@
 
 use anyhow::Result;
 
-use super::super::server::Needs;
-use super::super::{Reconciler, of_the_cluster, uncordon};
-use crate::cluster::plans::Plan;
+use crate::cluster::objects::Object;
+use crate::cluster::plans::{Names, Plan};
+use crate::cluster::reconcile::{Reconciler, half_done, uncordon};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::{self, MOVED, REVERTED, RUN_AGAIN};
+use crate::rollout::progress::{Change, Progress};
 use crate::rollout::protocol::{Next, Stage};
-use crate::rollout::some_of;
+use crate::rollout::{batches, some_of};
 
 impl Reconciler<'_> {
-    pub(in super::super) fn finish(&mut self) -> Result<Next> {
-        let mut cluster = self.server.snapshot(Needs::default())?;
+    pub fn finish(&mut self) -> Result<Next> {
+        let mut cluster = self.snapshot()?;
         self.fail_what_was_undone(&cluster)?;
         if self.run.outcome.failed {
             return Ok(Stage::Stop.into());
         }
-        let mut plan = self.procedure.last_steps(self, &cluster)?;
-        plan.findings.skip(&self.skipped());
+        let mut plan = self.procedure.last_steps(self.view(&cluster))?;
+        plan.findings.skip(&self.members.skipped());
         if !plan.findings.refusals.is_empty() {
-            return self.refuse(&cluster, of_the_cluster(&mut plan.findings));
+            return self.refuse(&cluster, plan.findings.refusals.into());
         }
         plan.steps.splice(..0, uncordon(&cluster));
-        let changes = plan.steps.iter().any(|it| it.permission().is_some());
-        self.apply_or_fail(&plan.steps)?;
+        let changes = plan.changes_anything();
+        self.apply_or_fail(&plan)?;
         if changes {
-            cluster = self.server.snapshot(Needs::default())?;
+            cluster = self.snapshot()?;
         }
         if self.run.outcome.failed {
             self.run.outcome.fail([RUN_AGAIN.into()]);
             return self.end(&cluster);
         }
-        if let Some(next) = self.procedure.after_last_steps(self, &cluster, &mut plan)? {
-            return Ok(next);
+        if let Some(standing) = self.procedure.standing(self.view(&cluster))? {
+            if standing.hands_over && self.plan_hand_over(&cluster)? {
+                return Ok(self.next_batch());
+            }
+            (plan.pending, plan.outcome) = (standing.pending, standing.outcome);
         }
         self.sum_up(if changes { "is now" } else { "is" }, &plan);
         self.end(&cluster)
     }
 
+    /// False if no host can be handed to kubeadm's DaemonSet now.
+    fn plan_hand_over(&mut self, cluster: &Snapshot) -> Result<bool> {
+        if self.call.actors == 0 || !half_done(cluster).is_empty() {
+            return Ok(false);
+        }
+        self.update_specs(cluster)?;
+        self.sample()?;
+        // The play's hosts come first. One outside it may be another cluster's, with the same Node name.
+        let mut taken = Names::new();
+        for member in self.members.iter_mut() {
+            let is_first = taken.insert(member.host.spec.node.clone());
+            let is_up = member.node(cluster).is_some_and(Object::is_ready);
+            if is_first && is_up && member.host.spec.progress == Progress::Finished {
+                member.take(Event::Schedule);
+                member.host.spec.change = Some(Change::HandOver);
+            } else {
+                member.take(Event::Unschedule);
+            }
+        }
+        let at_most = [batches::Size::Hosts(self.call.actors)];
+        let rounds = self.batches().into_iter();
+        let rounds = Vec::from_iter(rounds.flat_map(|it| batches::cut(it, &at_most)));
+        let goes_on = !rounds.is_empty() || self.run.to_go == 0;
+        if goes_on {
+            self.schedule(rounds)?;
+        }
+        Ok(goes_on)
+    }
+
     /// A host is `done` only while the live objects say so.
     pub(super) fn fail_what_was_undone(&mut self, cluster: &Snapshot) -> Result<()> {
-        let undone = &self.procedure.undone(self, cluster)? & &self.nodes_in(State::Done);
+        let undone =
+            &self.procedure.undone(self.view(cluster))? & &self.members.nodes_in(State::Done);
         let problem = if self.is_reverted(cluster) {
             REVERTED
         } else {
             MOVED
         };
         let mut hosts = Vec::new();
-        for member in self.in_state_mut(State::Done) {
+        for member in self.members.in_state_mut(State::Done) {
             if undone.contains(&member.host.spec.node) {
                 member.take(Event::Fail);
                 member.host.spec.status.problems.push(problem.into());

@@ -2,30 +2,32 @@
 
 use anyhow::Result;
 
-use super::super::identify::no_node;
-use super::super::server::{Needs, concerns_this_call};
-use super::super::{Member, Reconciler, half_done, of_the_cluster};
 use crate::cluster::checks::{replacement, scheduling};
-use crate::cluster::objects::kubeadm;
+use crate::cluster::fetch::Scope;
+use crate::cluster::objects::{NAMESPACE, POD};
 use crate::cluster::plans::{self, Plan};
+use crate::cluster::reconcile::identify::no_node;
+use crate::cluster::reconcile::{Member, Reconciler, Refusals, concerns_this_call, half_done};
 use crate::cluster::snapshot::Snapshot;
+use crate::cluster::{apply, preflight};
 use crate::rollout::check::{Check, Findings};
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::operation::Operation;
 use crate::rollout::progress::Change;
 use crate::rollout::protocol::{Batching, Next};
 use crate::rollout::run::NodeTask;
-use crate::rollout::settings::TaskFiles;
 use crate::rollout::{messages, verdict};
 
 impl Reconciler<'_> {
-    pub(in super::super) fn plan(&mut self) -> Result<Next> {
-        let cluster = self.server.snapshot(self.procedure.needs());
+    pub fn plan(&mut self) -> Result<Next> {
+        let cluster = self
+            .server
+            .snapshot(&Scope::Cluster, preflight::needs(self.run.operation));
         match cluster.and_then(|it| self.check_and_schedule(&it)) {
             // This way the run names the half-done nodes, and frees the Lease.
             Err(error) if !concerns_this_call(&error) => {
-                let cluster = self.server.snapshot(Needs::default())?;
-                self.note_refusals(Vec::new());
+                let cluster = self.snapshot()?;
+                self.note_refusals(Refusals::default());
                 self.run.outcome.fail([format!("[api] {error:#}")]);
                 self.end(&cluster)
             }
@@ -38,24 +40,29 @@ impl Reconciler<'_> {
         self.note_plugins(cluster);
         self.judge_nodes(cluster);
         self.leave_out_the_sick();
-        let mut whole = self.procedure.check(self, cluster)?;
+        let checked = self.procedure.check(self.view(cluster))?;
+        let mut whole = checked.plan;
+        self.run.gapless = checked.gapless;
+        self.run.outcome.replacement = Vec::from_iter(checked.replacement);
+        if checked.drops_overrides {
+            self.run.overrides = Default::default();
+        }
         self.announce();
         if self.run.operation.only_looks() {
             return self.inspect(cluster);
         }
         self.check_scheduling(cluster, &mut whole.findings)?;
         self.check_inventory(cluster, &mut whole.findings);
-        whole.findings.skip(&self.skipped());
+        whole.findings.skip(&self.members.skipped());
         whole.steps.splice(..0, self.preparations(cluster));
-        self.server.check_permissions(&mut whole)?;
-        let mut refusals = of_the_cluster(&mut whole.findings);
+        apply::check_permissions(self.server, &mut whole)?;
+        let mut refusals = Refusals::from(std::mem::take(&mut whole.findings.refusals));
         self.run.outcome.checks.extend(whole.findings.clone());
-        for Member { host, settings } in &mut self.members {
+        for Member { host, settings } in self.members.iter_mut() {
             host.spec.status.checks.skip(&settings.skipped);
-            let own = host.spec.status.checks.refusals.iter();
-            refusals.extend(own.map(|it| (host.name.clone(), it.clone())));
+            refusals.add(&host.name, host.spec.status.checks.refusals.clone());
         }
-        if !refusals.is_empty() || self.misses_a_half_done_node(cluster)? {
+        if !refusals.is_empty() || self.misses_a_half_done_node(cluster) && !checked.goes_back {
             return self.refuse(cluster, refusals);
         }
         let batches = self.batches();
@@ -90,7 +97,7 @@ impl Reconciler<'_> {
     }
 
     fn judge_nodes(&mut self, cluster: &Snapshot) {
-        for member in self.members.iter_mut().filter(|it| it.is(State::Unchanged)) {
+        for member in self.members.in_state_mut(State::Unchanged) {
             let Some(result) = member.checked().filter(|it| !it.unreachable).cloned() else {
                 member.take(Event::FallSilent);
                 continue;
@@ -132,7 +139,7 @@ impl Reconciler<'_> {
                 refusals.find(|it| matches!(it.check, Check::Machine | Check::Nodes | Check::Node));
             found.map(|it| it.problem.clone())
         };
-        let goes_back = self.in_state(State::Pending).any(|it| {
+        let goes_back = self.members.in_state(State::Pending).any(|it| {
             (it.changes(Change::Restore) || it.changes(Change::SwitchBack))
                 && sickness(it).is_none()
         });
@@ -147,29 +154,20 @@ impl Reconciler<'_> {
     }
 
     fn check_scheduling(&mut self, cluster: &Snapshot, findings: &mut Findings) -> Result<()> {
-        let nodes = self.due(cluster, Member::ends_a_working_pod);
+        let nodes = self.members.due(cluster, Member::ends_a_working_pod);
         scheduling::check(cluster, &nodes, findings);
-        if let Some(daemon_set) = cluster.daemon_set().filter(|_| !nodes.is_empty()) {
-            let objection = self.server.objection_to(&scheduling::pod_of(daemon_set))?;
+        if let Some(daemon_set) = cluster.daemon_set().filter(|_| !nodes.is_empty())
+            && self.server.is_allowed("create", &POD.in_system(""))?
+        {
+            let pod = scheduling::pod_of(daemon_set);
+            let objection = self.server.objection_to(&POD.collection(NAMESPACE), &pod)?;
             scheduling::check_admission(objection, findings);
         }
         Ok(())
     }
 
-    /// Whether Kubespray manages the cluster, by any host's word or by what the cluster shows.
-    pub(in super::super) fn has_kubespray(&self, cluster: &Snapshot) -> bool {
-        let shows = self.shows_kubespray(cluster);
-        self.members.iter().any(|it| it.is_kubesprays(shows))
-    }
-
-    fn shows_kubespray(&self, cluster: &Snapshot) -> bool {
-        let mut results = self.members.iter().filter_map(Member::checked);
-        let settings = cluster.get(&kubeadm::settings());
-        settings.is_some_and(kubeadm::is_kubesprays) || results.any(|it| it.kubespray)
-    }
-
     fn check_inventory(&mut self, cluster: &Snapshot, findings: &mut Findings) {
-        let shows = self.shows_kubespray(cluster);
+        let shows = self.members.show_kubespray(cluster);
         for member in self.members.iter_mut().filter(|it| it.is_kubesprays(shows)) {
             let (inventory, mut found) = (&member.settings.inventory, Findings::default());
             inventory.check(self.run.operation, self.run.mode, &mut found);
@@ -186,39 +184,19 @@ impl Reconciler<'_> {
     }
 
     /// A half-done node goes before any other, so a run that lacks one cannot begin.
-    fn misses_a_half_done_node(&self, cluster: &Snapshot) -> Result<bool> {
-        let due = plans::names(&self.due(cluster, |_| true));
-        Ok(!half_done(cluster).is_subset(&due) && !self.procedure.goes_back(self, cluster)?)
+    fn misses_a_half_done_node(&self, cluster: &Snapshot) -> bool {
+        let due = plans::names(&self.members.due(cluster, |_| true));
+        !half_done(cluster).is_subset(&due)
     }
 
     fn predict(&mut self, cluster: &Snapshot, whole: &Plan) -> Result<Next> {
-        self.apply_or_fail(&whole.steps)?;
-        let changes = whole.steps.iter().any(|it| it.permission().is_some());
+        self.apply_or_fail(whole)?;
+        let changes = whole.changes_anything();
         self.sum_up(if changes { "would be" } else { "is" }, whole);
         let half_done = half_done(cluster);
         let lines = &mut self.run.outcome.messages;
         lines.extend((!half_done.is_empty()).then(|| messages::interrupted(&half_done).problem));
         lines.push("Nothing was changed. Next: the same command without --check.".into());
         self.end(cluster)
-    }
-}
-
-impl Member {
-    fn is_kubesprays(&self, cluster_shows_it: bool) -> bool {
-        let shows = cluster_shows_it || self.settings.inventory.shows_kubespray();
-        self.settings.kubespray.unwrap_or(shows)
-    }
-
-    /// And wants to know that another could take its place.
-    pub(super) fn ends_a_working_pod(&self) -> bool {
-        let keeps_it = self.changes(Change::Restore) || self.changes(Change::Clean);
-        !keeps_it
-            && !self.host.spec.progress.is_half_done()
-            && self.settings.checks(Check::Scheduling)
-    }
-
-    pub(in super::super) fn is_prepared(&self) -> bool {
-        let has_tasks = self.settings.prepares() || self.settings.has(TaskFiles::AlwaysAfterBatch);
-        has_tasks && !self.changes(Change::HandOver)
     }
 }

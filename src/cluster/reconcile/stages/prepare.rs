@@ -3,22 +3,24 @@
 
 use anyhow::Result;
 
-use super::super::Reconciler;
-use super::super::server::Needs;
 use crate::cluster::checks::replacement;
 use crate::cluster::objects::Object;
 use crate::cluster::plans::Step;
+use crate::cluster::reconcile::{Member, Reconciler};
+use crate::cluster::server::Needs;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::State;
 use crate::rollout::progress::Change;
 use crate::rollout::protocol::{Next, Stage};
+use crate::rollout::run::Course;
 use crate::rollout::settings::TaskFiles;
 
 impl Reconciler<'_> {
-    pub(in super::super) fn prepare(&mut self) -> Result<Next> {
+    pub fn prepare(&mut self) -> Result<Next> {
         self.expect_close();
-        let problem = |it: &super::super::Member| it.own_tasks_problem(TaskFiles::BeforeBatch);
+        let problem = |it: &Member| it.own_tasks_problem(TaskFiles::BeforeBatch);
         if self
+            .members
             .in_state(State::Pending)
             .all(|it| problem(it).is_none())
         {
@@ -27,17 +29,12 @@ impl Reconciler<'_> {
                 replacements,
                 hazards: false,
             })?;
-            // One node's failure stops its whole batch, so no later step is of use.
-            for step in self.preparations(&cluster) {
-                let failures = self.apply(&[step], self.nodes_in(State::Pending))?;
-                if !failures.is_empty() {
-                    self.note(failures);
-                    break;
-                }
-            }
+            let plan = self.preparations(&cluster).into();
+            let applied = self.apply(&plan, self.members.nodes_in(State::Pending))?;
+            self.note(&applied.failures);
         }
-        for member in self.in_state_mut(State::Pending) {
-            let has_failed = member.host.spec.problem.is_some() || problem(member).is_some();
+        for member in self.members.in_state_mut(State::Pending) {
+            let has_failed = member.host.spec.course != Course::GoesOn || problem(member).is_some();
             // A half-done node is rolled back, and that goes by the probes before.
             if has_failed && !member.host.spec.progress.is_half_done() {
                 member.host.spec.tasks.clear();
@@ -47,18 +44,18 @@ impl Reconciler<'_> {
     }
 
     /// Notes whether `unproxy_always_after_batch` has yet to run for a host.
-    pub(in super::super) fn expect_close(&mut self) {
-        self.run.awaits_close = self.members.iter().any(|it| {
-            let has_run = |which| it.host.notes.contains_key(&which);
-            it.settings.has(TaskFiles::AlwaysAfterBatch)
+    pub fn expect_close(&mut self) {
+        self.run.awaits_close = self.members.iter().any(|Member { host, settings }| {
+            let has_run = |which| host.notes.contains_key(&which);
+            settings.has(TaskFiles::AlwaysAfterBatch)
                 && has_run(TaskFiles::BeforeBatch)
                 && !has_run(TaskFiles::AlwaysAfterBatch)
         });
     }
 
-    pub(in super::super) fn close(&mut self) -> Next {
+    pub fn close(&mut self) -> Next {
         self.run.awaits_close = false;
-        for member in &mut self.members {
+        for member in self.members.iter_mut() {
             if member.host.notes.contains_key(&TaskFiles::BeforeBatch)
                 && let Some(problem) = member.own_tasks_problem(TaskFiles::AlwaysAfterBatch)
             {
@@ -76,12 +73,14 @@ impl Reconciler<'_> {
 
     /// A node that is cut off may have no Services, and waits for nothing.
     pub(super) fn preparations(&self, cluster: &Snapshot) -> Vec<Step> {
-        let changing = self.in_state(State::Pending).filter(|it| {
+        let changing = self.members.in_state(State::Pending).filter(|it| {
             let progress = it.host.spec.progress;
             !progress.is_cut_off() && !it.changes(Change::Clean) && !it.changes(Change::HandOver)
         });
         let changing: Vec<_> = changing
-            .filter_map(|it| Some((it, it.node(cluster).filter(|it| it.is_ready())?)))
+            .filter_map(|member| {
+                Some((member, member.node(cluster).filter(|node| node.is_ready())?))
+            })
             .collect();
         // A restore may take every node at once, and a drain needs Services that work.
         let drained = changing.iter().filter(|it| !it.0.changes(Change::Restore));

@@ -3,12 +3,11 @@
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use super::super::server::Needs;
-use super::super::{Member, Reconciler, uncordon};
 use crate::cluster::api::Unavailable;
 use crate::cluster::apply::Failure;
 use crate::cluster::objects::NODE;
 use crate::cluster::plans::{self, Plan};
+use crate::cluster::reconcile::{Member, Reconciler, uncordon};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::rollout::lifecycle::{Event, State};
@@ -16,64 +15,67 @@ use crate::rollout::messages::RUN_AGAIN;
 use crate::rollout::operation::Operation;
 use crate::rollout::progress::{self, Change, Progress};
 use crate::rollout::protocol::{Next, Stage};
-use crate::rollout::run::{NodeTask, Purge, Run, VerifySpec};
+use crate::rollout::run::{Course, NodeTask, Purge, Run, VerifySpec};
 use crate::rollout::{some_of, verdict};
 
 impl Reconciler<'_> {
     /// An `interruption` may have come at any point of a batch, which is then settled first.
-    pub(in super::super) fn stop(&mut self, interruption: Option<String>) -> Result<Next> {
-        let mut cluster = self.server.snapshot(Needs::default())?;
+    pub fn stop(&mut self, interruption: Option<String>) -> Result<Next> {
+        let mut cluster = self.snapshot()?;
         if let Some(interruption) = interruption {
             self.expect_close();
-            self.adopt_lost_batch(&interruption);
-            let is_changing = self.in_state(State::Changing).next().is_some();
+            // The verdict on a batch that is adopted has it for each host.
+            let is_told = self.adopt_lost_batch(&interruption)
+                || self.run.interruption.as_ref() == Some(&interruption);
+            let is_changing = self.members.in_state(State::Changing).next().is_some();
             if is_changing {
-                self.settle_batch(&cluster, true)?;
+                self.settle_batch(&cluster, Stage::Stop)?;
             }
-            let mut said = self.run.outcome.messages.iter();
-            let is_new = !said.any(|it| it.contains(&interruption));
-            self.run.outcome.fail(is_new.then_some(interruption));
+            self.run.interruption = Some(interruption.clone());
+            self.run.outcome.fail((!is_told).then_some(interruption));
             if is_changing {
                 return Ok(Stage::Stop.into());
             }
         }
-        if self.in_state(State::RollingBack).next().is_some() {
+        if self.members.in_state(State::RollingBack).next().is_some() {
             self.judge_rollback(&cluster)?;
-            cluster = self.server.snapshot(Needs::default())?;
+            cluster = self.snapshot()?;
         }
         self.fail_what_was_undone(&cluster)?;
-        let mut plan = Plan::default();
-        plan.steps = uncordon(&cluster);
         let is_untouched = |node| cluster.progress(self.rollout(), node) == Progress::Untouched;
-        if cluster.all(NODE).all(is_untouched) {
-            self.procedure.tidy(self, &cluster, &mut plan)?;
-        }
-        self.apply_or_fail(&plan.steps)?;
+        let mut plan = match cluster.all(NODE).all(is_untouched) {
+            true => self.procedure.tidy(self.view(&cluster))?,
+            false => Plan::default(),
+        };
+        plan.steps.splice(..0, uncordon(&cluster));
+        self.apply_or_fail(&plan)?;
         self.run.outcome.fail([RUN_AGAIN.into()]);
         self.end(&cluster)
     }
 
-    /// The call that begins a batch may have got anywhere before it was lost.
-    fn adopt_lost_batch(&mut self, problem: &str) {
-        let is_adopted =
-            |it: &&mut Member| it.is(State::Pending) && self.call.batch.contains(&it.host.name);
-        for member in self.members.iter_mut().filter(is_adopted) {
+    /// The call that begins a batch may have got anywhere before it was lost. False if there is no such batch.
+    fn adopt_lost_batch(&mut self, problem: &str) -> bool {
+        let mut any_adopted = false;
+        let pending = self.members.in_state_mut(State::Pending);
+        for member in pending.filter(|it| self.call.batch.contains(&it.host.name)) {
             member.take(Event::Begin);
-            member.host.spec.problem = Some(problem.into());
+            member.host.spec.course = Course::Failed(problem.into());
+            any_adopted = true;
         }
+        any_adopted
     }
 
     /// Each node by itself: what fails on one does not keep the others from going back.
     pub(super) fn roll_back(&mut self, cluster: &Snapshot) -> Result<()> {
         let rollout = self.rollout();
         let (mut rollback, mut staying, mut verified) = (None, Vec::new(), Vec::new());
-        for member in self.in_state_mut(State::Changing) {
+        for member in self.members.in_state_mut(State::Changing) {
             let (node, spec) = (member.node(cluster), &member.host.spec);
             let back = spec.change.and_then(|it| it.rollback(spec.progress));
             let back = back.filter(|_| cluster.daemon_set().is_some());
             let is_untouched = node.map(|it| cluster.progress(rollout, it)) == Some(spec.progress)
                 && !spec.progress.is_half_done();
-            let is_sound = spec.status.problems.is_empty() && !spec.tasks.is_empty();
+            let is_sound = member.is_sound();
             rollback = rollback.or(back);
             member.take(match back {
                 Some(_) if is_untouched => Event::Refuse,
@@ -88,30 +90,30 @@ impl Reconciler<'_> {
             let line = format!("{} cannot be rolled back.", some_of(staying));
             self.run.outcome.fail([line]);
         }
-        let nodes = self.in_state(State::RollingBack);
+        let nodes = self.members.in_state(State::RollingBack);
         let nodes: Vec<&Value> = nodes.filter_map(|it| it.node(cluster)).collect();
         let (mut plan, mode) = match rollback {
-            Some(change) => self.procedure.roll_back(self, cluster, &nodes, change)?,
+            Some(change) => self
+                .procedure
+                .roll_back(self.view(cluster), &nodes, change)?,
             None => (Plan::default(), None),
         };
         plan.advance(cluster, rollout, &verified, progress::Event::Verify);
-        let failures = self.apply(&plan.steps, plans::names(&nodes))?;
+        let failures = self.apply(&plan, plans::names(&nodes))?.failures;
         for failure in failures.values().filter(|_| self.call.may_retry) {
             if let Failure::Request(why) = failure {
                 bail!(Unavailable(why.clone()));
             }
         }
         let refusal = plan.findings.refusals.first().map(ToString::to_string);
-        for member in self
-            .members
-            .iter_mut()
-            .filter(|it| it.is(State::RollingBack))
-        {
+        for member in self.members.in_state_mut(State::RollingBack) {
             member.host.spec.verify = member.verification_of_rollback(&self.run, mode);
             let spec = &mut member.host.spec;
             let failure = failures.get(&spec.node).map(ToString::to_string);
-            spec.problem = failure.or(refusal.clone());
-            if spec.problem.is_none() {
+            spec.course = failure
+                .or(refusal.clone())
+                .map_or(Course::GoesOn, Course::Failed);
+            if spec.course == Course::GoesOn {
                 spec.tasks = Stage::Stop.node_tasks().into();
             }
         }
@@ -119,11 +121,14 @@ impl Reconciler<'_> {
     }
 
     fn judge_rollback(&mut self, cluster: &Snapshot) -> Result<()> {
-        self.judge(State::RollingBack, false);
-        let failed = self.hosts_in(State::RollingBack).filter_map(|host| {
-            let problem = host.spec.problem.as_ref()?;
-            Some(format!("THE ROLLBACK FAILED on {}: {problem}", host.name))
-        });
+        self.judge(State::RollingBack);
+        let failed = self
+            .members
+            .hosts_in(State::RollingBack)
+            .filter_map(|host| {
+                let problem = host.spec.course.problem()?;
+                Some(format!("THE ROLLBACK FAILED on {}: {problem}", host.name))
+            });
         let failed = failed.collect();
         self.run.outcome.fail_first(failed);
         self.record_as_verified(cluster, State::RollingBack)?;
@@ -131,7 +136,7 @@ impl Reconciler<'_> {
             (true, "The probed Services answer there again"),
             (false, "NOT VERIFIED, since no probe ran"),
         ] {
-            let back = self.hosts_in(State::RolledBack);
+            let back = self.members.hosts_in(State::RolledBack);
             let back = back.filter(|it| it.spec.status.verified.is_empty() != was_probed);
             let back = some_of(back.map(|it| &it.name));
             let line = (!back.is_empty()).then(|| format!("Rolled back: {back}. {outcome}."));

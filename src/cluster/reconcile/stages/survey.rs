@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::super::server::Needs;
-use super::super::{Member, Reconciler, Refusals};
 use crate::cluster::checks::scheduling;
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{
@@ -13,6 +11,7 @@ use crate::cluster::objects::{
     pod,
 };
 use crate::cluster::plans::Names;
+use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::bad_setting;
@@ -24,10 +23,10 @@ use crate::rollout::some_of;
 type Reader = fn(&Member) -> String;
 
 impl Reconciler<'_> {
-    pub(in super::super) fn survey(&mut self, mut problems: Refusals) -> Result<Next> {
+    pub fn survey(&mut self, mut problems: Refusals) -> Result<Next> {
         self.start_afresh();
         self.require_own_cluster()?;
-        let cluster = self.server.snapshot(Needs::default())?;
+        let cluster = self.snapshot()?;
         let outcome = &mut self.run.outcome;
         if outcome.started == 0 {
             outcome.started = self.server.now();
@@ -36,8 +35,8 @@ impl Reconciler<'_> {
             (info.release, info.nodes) = (cluster.version.clone(), cluster.all(NODE).count());
         }
         let disagreements = self.disagreements().into_iter();
-        problems.extend(disagreements.map(|it| (String::new(), bad_setting(it))));
-        problems.extend(self.sample()?);
+        problems.of_cluster.extend(disagreements.map(bad_setting));
+        problems.of_hosts.extend(self.sample()?.of_hosts);
         if !problems.is_empty() {
             return self.refuse(&cluster, problems);
         }
@@ -45,19 +44,24 @@ impl Reconciler<'_> {
         self.run.api_service = Some(cluster.api_address()?);
         let settings = cluster.get(&kubeadm::settings());
         self.run.pod_cidrs = settings.map(kubeadm::pod_cidrs).unwrap_or_default();
-        self.procedure.set_goal(self, &cluster)?;
+        let aim = self.procedure.aim(self.view(&cluster))?;
+        if let Some(config) = &aim.wanted_config {
+            self.run.note_ranges(Some(config));
+        }
+        (self.run.mode, self.run.overrides) = (aim.mode, aim.overrides);
+        self.run.wanted_config = aim.wanted_config;
         self.update_specs(&cluster)?;
-        for member in &mut self.members {
+        for member in self.members.iter_mut() {
             if member.node(&cluster).is_some_and(|it| !it.is_ready()) {
                 member.take(Event::GoDown);
             }
         }
-        for Member { host, settings } in self.in_state_mut(State::Unchanged) {
+        for Member { host, settings } in self.members.in_state_mut(State::Unchanged) {
             host.spec.peers = Vec::from_iter(settings.probe_from.clone());
             host.spec.tasks = Stage::Plan.node_tasks().into();
         }
         if self.run.operation == Operation::Verify {
-            let hosts = self.hosts_in(State::Unchanged);
+            let hosts = self.members.hosts_in(State::Unchanged);
             self.choose_peers(&Vec::from_iter(hosts.map(|it| vec![it.name.clone()])));
         }
         Ok(Stage::Plan.into())
@@ -81,7 +85,7 @@ impl Reconciler<'_> {
             },
             ..Run::default()
         };
-        for Member { host, .. } in &mut self.members {
+        for Member { host, .. } in self.members.iter_mut() {
             host.results.clear();
             host.spec = NodeSpec {
                 node: std::mem::take(&mut host.spec.node),
@@ -137,7 +141,7 @@ impl Reconciler<'_> {
 
     fn hosts_by(&self, value: Reader) -> BTreeMap<String, Vec<&str>> {
         let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for member in &self.members {
+        for member in self.members.iter() {
             hosts
                 .entry(value(member))
                 .or_default()
@@ -147,10 +151,10 @@ impl Reconciler<'_> {
     }
 
     /// Returns the Services that a setting names and the cluster lacks.
-    pub(in super::super) fn sample(&mut self) -> Result<Refusals> {
-        let (mut choices, mut problems) = (Vec::new(), Vec::new());
+    pub fn sample(&mut self) -> Result<Refusals> {
+        let (mut choices, mut problems) = (Vec::new(), Refusals::default());
         self.run.samples.clear();
-        for Member { host, settings } in &mut self.members {
+        for Member { host, settings } in self.members.iter_mut() {
             let known = choices.iter().position(|it| *it == settings.services);
             host.spec.sample = known.unwrap_or(choices.len());
             if known.is_none() {
@@ -164,15 +168,15 @@ impl Reconciler<'_> {
                     "unproxy_probe_services: the cluster has no Service {} to probe",
                     some_of(unknown)
                 );
-                problems.push((host.name.clone(), bad_setting(problem)));
+                problems.add(&host.name, [bad_setting(problem)]);
             }
         }
         Ok(problems)
     }
 
     /// Brings each spec up to date with its Node.
-    pub(in super::super) fn update_specs(&mut self, cluster: &Snapshot) -> Result<()> {
-        let (rollout, pending) = (self.rollout(), self.procedure.pending(self, cluster)?);
+    pub fn update_specs(&mut self, cluster: &Snapshot) -> Result<()> {
+        let (rollout, pending) = (self.rollout(), self.procedure.pending(self.view(cluster))?);
         self.run.to_go = pending.len();
         let saved = cluster.backup().unwrap_or_default();
         let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
@@ -180,7 +184,7 @@ impl Reconciler<'_> {
         let hiding = cluster.all_in(POD, NAMESPACE);
         let hiding = hiding.filter(|it| gapless::is_in(it));
         let hiding: Names = hiding.map(|it| pod::node(it).to_owned()).collect();
-        for member in &mut self.members {
+        for member in self.members.iter_mut() {
             let Some(node) = member.node(cluster) else {
                 continue;
             };
@@ -194,6 +198,10 @@ impl Reconciler<'_> {
                 ..std::mem::take(&mut member.host.spec)
             };
         }
-        self.procedure.assign(self, cluster, &pending)
+        let changes = self.procedure.changes(self.view(cluster), &pending)?;
+        for (member, change) in self.members.iter_mut().zip(changes) {
+            member.host.spec.change = change;
+        }
+        Ok(())
     }
 }

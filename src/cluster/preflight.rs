@@ -1,0 +1,66 @@
+//! Each operation's one list of checks, for its module and its playbook alike. What keeps a plan
+//! from being made at all, such as another owner, is refused in `plans`.
+
+use serde_json::Value;
+
+use super::checks::{Check, Findings, hazards, replacement};
+use super::plans::Plan;
+use super::plans::switch::{Phase, Switch};
+use super::server::Needs;
+use super::snapshot::Snapshot;
+use crate::ownership::Mode;
+use crate::rollout::operation::Operation;
+
+/// What the operation's checks read.
+pub fn needs(operation: Operation) -> Needs {
+    Needs {
+        replacements: operation == Operation::Remove,
+        hazards: !operation.only_looks(),
+    }
+}
+
+/// The nodes that are about to depend on the replacement, and have not skipped its check.
+#[derive(Default)]
+pub struct Dependants<'a> {
+    pub on_present_agents: Vec<&'a Value>,
+    /// A stale agent there is yet to be restarted.
+    pub on_restarted_agents: Vec<&'a Value>,
+    /// Whether the caller puts kube-proxy back on a node that fails.
+    pub may_roll_back: bool,
+}
+
+impl Dependants<'_> {
+    /// A rollout repeats this for each batch.
+    pub fn check(&self, cluster: &Snapshot, findings: &mut Findings) {
+        replacement::check(cluster, &self.on_present_agents, findings);
+        replacement::check_with_restarts(cluster, &self.on_restarted_agents, findings);
+        let all = [&self.on_present_agents[..], &self.on_restarted_agents].concat();
+        match self.may_roll_back {
+            true => replacement::check_rollback(cluster, &all, findings),
+            false => replacement::warn_of_no_rollback(cluster, &all, findings),
+        }
+    }
+}
+
+pub fn removal(cluster: &Snapshot, dependants: &Dependants, skipped: &[&str], plan: &mut Plan) {
+    dependants.check(cluster, &mut plan.findings);
+    if cluster.daemon_set().is_none() || plan.steps.is_empty() {
+        return;
+    }
+    hazards::check(cluster, None, &mut plan.findings);
+    if plan.pending.is_empty() && !Check::Replacement.is_among(skipped) {
+        replacement::check_for_new_nodes(cluster, &mut plan.findings);
+    }
+}
+
+pub fn switch(cluster: &Snapshot, switch: &Switch, plan: &mut Plan) {
+    if switch.phase == Phase::Forward && !plan.steps.is_empty() {
+        hazards::check(cluster, Some(switch.wanted_config()), &mut plan.findings);
+    }
+}
+
+pub fn restore(cluster: &Snapshot, nodes: &[&Value], mode: Option<Mode>, plan: &mut Plan) {
+    if !plan.steps.is_empty() {
+        replacement::check_restore(cluster, nodes, mode, &mut plan.findings);
+    }
+}
