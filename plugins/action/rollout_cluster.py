@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import atexit
-import copy
 from typing import Any
 
 from ansible.utils.display import Display
@@ -39,7 +38,7 @@ class ActionModule(ApiAction):
             if stage == "begin":
                 self._begin_batch(cursor)
             cursor.save()
-        hosts = self._hosts(cursor, task_vars)
+        hosts = self._hosts()
         call = self._call(cursor, hosts, task_vars)
         result = self.ask(task_vars, call=call)
         if (holder := result.get("reply", {}).get("holder")) and identity.is_dead(holder):
@@ -91,12 +90,10 @@ class ActionModule(ApiAction):
         due = [it["name"] for it in run_state.batch() if it["spec"]["is_active"]]
         run_state.write("in doubt", due)
 
-    def _hosts(self, cursor: run_state.Cursor, task_vars: dict[str, Any]) -> dict[str, Any]:
+    def _hosts(self) -> dict[str, Any]:
         match self._task.args["stage"]:
             case "survey" | "plan":
                 names = self._task.args["hosts"]
-            case "finish" if cursor.operation == "switch":
-                names = _with_hosts_outside_the_play(task_vars)
             case "finish" | "stop":
                 names = run_state.names("members")
             case _:
@@ -109,6 +106,9 @@ class ActionModule(ApiAction):
     ) -> dict[str, Any]:
         given, fleet = self._task.args, inventory.fleet(task_vars)
         is_last_call = len(cursor.lost) + 1 >= run_state.MOST_LOST_CALLS
+        members = run_state.names("members")
+        whole_fleet = set(fleet) <= set(members)
+        passed = set(members) - set(hosts) if whole_fleet and given["stage"] == "plan" else ()
         return {
             "stage": given["stage"],
             "operation": cursor.operation,
@@ -122,7 +122,8 @@ class ActionModule(ApiAction):
             "repeated": bool(cursor.errors or cursor.lost),
             "may_retry": not (self.is_last_host and is_last_call),
             "lost": cursor.lost[0] if cursor.lost else None,
-            "whole_fleet": set(fleet) <= set(run_state.names("members")),
+            "whole_fleet": whole_fleet,
+            "passed_nodes": [run_state.host(name)["spec"]["node"] for name in passed],
             "actors": int(given["actors"]),
         }
 
@@ -159,20 +160,3 @@ class ActionModule(ApiAction):
         report = rollout_outcome.so_far(hosts, bool(self._task.check_mode))
         for problem in report_file.write_all(hosts, report)[1]:
             Display().warning(problem)
-
-
-def _with_hosts_outside_the_play(task_vars: dict[str, Any]) -> list[str]:
-    """The end of a switch concerns every node, also those that an earlier --limit had."""
-    members = run_state.names("members")
-    model, control_plane = run_state.host(members[0]), inventory.control_plane(task_vars)
-    known = set(members)
-    for name in (host for host in inventory.fleet(task_vars) if host not in known):
-        own = task_vars["hostvars"][name]
-        entry = copy.deepcopy({key: model[key] for key in ("settings", "variables")})
-        node = own.get("unproxy_node_name") or own.get("kube_override_hostname") or name
-        for variables in (entry["variables"], entry["settings"]["variables"]):
-            variables["unproxy_node_name"] = node
-        run_state.write_host(entry | {"name": name, "control_plane": name in control_plane})
-        members.append(name)
-    run_state.write("members", members)
-    return members

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::api::Api;
 use super::apply::{Executor, check_permissions};
-use super::checks::{Check, Findings};
+use super::checks::{Check, Findings, some_of};
 use super::fetch::Scope;
 use super::locking::{self, Lock};
 use super::objects::lease::Claim;
@@ -224,7 +224,18 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
         };
         preflight::removal(&cluster, &dependants, &request.skip_checks, &mut plan);
     }
-    carry_out(plan, &api, args, report)
+    let unpurged = some_of(&plan.dependants);
+    let leaves_rules = !plan.dependants.is_empty() && !request.finished;
+    carry_out(plan, &api, args, report)?;
+    if leaves_rules {
+        let verb = if args.check_mode { "would be" } else { "are" };
+        report.msg += &format!(
+            " Its rules on {unpurged} {verb} frozen: they still take traffic, and follow no change of a \
+             Service or pod. Next: ipvs_purge and netfilter_purge there, or the playbook \
+             unproxy.kube.remove, which also verifies each node."
+        );
+    }
+    Ok(())
 }
 
 pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
@@ -253,6 +264,7 @@ pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
             report_shared_ranges(Some(switch.wanted_config()), report);
         }
         preflight::switch(&cluster, &switch, &mut plan);
+        switch.check_plain_restart(&mut plan);
     }
     carry_out(plan, &api, args, report)
 }
@@ -271,6 +283,7 @@ fn request(args: &Args) -> Request<'_> {
         finished: args.flag("finished"),
         skip_checks: args.list("skip_checks").unwrap_or_default(),
         wait: args.flag("wait"),
+        within: None,
         backup: false,
     }
 }

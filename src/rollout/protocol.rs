@@ -109,6 +109,8 @@ pub struct Call {
     pub lost: Option<String>,
     /// No host of the inventory's cluster is outside the play.
     pub whole_fleet: bool,
+    /// In a plan that completes the fleet: the Nodes of the play's earlier batches.
+    pub passed_nodes: Vec<String>,
     /// How many hosts can act at once in the hand-over. None, once that is over.
     pub actors: usize,
 }

@@ -28,6 +28,8 @@ pub struct Request<'a> {
     pub finished: bool,
     pub skip_checks: Vec<&'a str>,
     pub wait: bool,
+    /// The only nodes that the end of a switch may restart. `None` for all.
+    pub within: Option<Names>,
     /// A removal saves kube-proxy's objects first.
     pub backup: bool,
 }
@@ -101,6 +103,17 @@ impl Plan {
             _ => None,
         });
         awaited.flatten().collect()
+    }
+
+    /// The nodes on which the steps end that DaemonSet's pod, for the other's.
+    pub fn swapped(&self, ending: &str) -> Names {
+        let swapped = self.steps.iter().filter_map(|step| match step {
+            Step::Swap {
+                daemon_set, nodes, ..
+            } if *daemon_set == ending => Some(nodes),
+            _ => None,
+        });
+        swapped.flatten().cloned().collect()
     }
 
     /// The nodes that the request names. An unknown name is refused.

@@ -45,6 +45,8 @@ impl Reconciler<'_> {
             Operation::Verify => self.compare_nodes(cluster)?,
             _ => self.sum_up_rehearsal(),
         }
+        let left_out = self.left_out(cluster)?;
+        self.fail_for(&left_out);
         self.end(cluster)
     }
 

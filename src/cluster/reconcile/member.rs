@@ -53,6 +53,10 @@ impl Member {
         spec.tasks.clear();
     }
 
+    pub fn is_up(&self) -> bool {
+        !self.is(State::Unreachable) && !self.is(State::NotReady)
+    }
+
     /// Its verdict in the batch under way.
     pub fn is_sound(&self) -> bool {
         self.host.spec.course == Course::GoesOn && self.host.spec.status.problems.is_empty()

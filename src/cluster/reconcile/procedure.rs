@@ -31,11 +31,13 @@ impl<'a> View<'a> {
 
     /// For all that is to happen to these nodes, up to the record that they are finished.
     pub fn request(self, nodes: &[&'a Value]) -> Request<'a> {
+        let present = self.members.iter().filter(|it| it.is_up());
         Request {
             nodes: Some(nodes.iter().map(|it| it.name()).collect()),
             finished: true,
             skip_checks: self.members.skipped(),
             wait: true,
+            within: Some(present.map(|it| it.host.spec.node.clone()).collect()),
             backup: self.members.settings().backup,
         }
     }
@@ -142,6 +144,8 @@ pub struct Checked {
     /// The run's overrides would begin a new switch, once the one under way is undone.
     pub drops_overrides: bool,
     pub gapless: bool,
+    /// For the plan: the pods that start or end after the batches.
+    pub afterwards: Option<String>,
     /// The network plugins that can take kube-proxy's place.
     pub replacement: Names,
 }

@@ -51,7 +51,15 @@ impl Procedure for Restoration {
         request.nodes = request.nodes.filter(|_| !view.whole_fleet);
         let mut plan = plan(view, &request, Names::new())?;
         preflight::restore(view.cluster, &due, view.run.mode, &mut plan);
+        let unbatched =
+            &(&plan.down | &plan.awaited().into_iter().cloned().collect()) - &names(&due);
         Ok(Checked {
+            afterwards: (!unbatched.is_empty()).then(|| {
+                format!(
+                    "Last part: kube-proxy also comes back, with no probe, on {}",
+                    some_of(unbatched)
+                )
+            }),
             plan,
             goes_back: true,
             ..Checked::default()

@@ -66,11 +66,11 @@ impl Reconciler<'_> {
     /// Best is a host of another batch, since the node's own batch may fail with it.
     pub(super) fn choose_peers(&mut self, batches: &[Vec<String>]) {
         const MOST_PEERS: usize = 3;
-        let is_up = |it: &&Member| !it.is(State::Unreachable) && !it.is(State::NotReady);
+
         let up: Vec<_> = self
             .members
             .iter()
-            .filter(is_up)
+            .filter(|it| it.is_up())
             .map(|it| it.host.name.clone())
             .collect();
         for batch in batches {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::member::Member;
 use super::procedure::{Aim, Checked, Procedure, Standing, View, Words};
-use crate::cluster::objects::rollout::{Rollout, SWITCH};
+use crate::cluster::objects::rollout::{INTERIM, Rollout, SWITCH};
 use crate::cluster::plans::switch::{Exchange, Goal, Phase, Switch};
 use crate::cluster::plans::{self, Names, Plan, names};
 use crate::cluster::preflight;
@@ -92,7 +92,15 @@ impl Procedure for ModeSwitch {
             let problems = gap.refusals.into_iter().map(|it| it.problem);
             problems.for_each(|it| findings.warn(it));
         }
+        let restarted = plan.swapped(INTERIM);
+        let afterwards = (switch.phase != Phase::Back && !restarted.is_empty()).then(|| {
+            format!(
+                "Last part: kube-proxy restarts once more, to go back to kubeadm's DaemonSet, on {}",
+                some_of(restarted)
+            )
+        });
         Ok(Checked {
+            afterwards,
             gapless: every_node_can_hide(view, findings) && !switch.cannot_hide(),
             plan,
             goes_back: switch.phase == Phase::Back,

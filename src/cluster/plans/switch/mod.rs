@@ -82,7 +82,7 @@ pub fn plan(cluster: &Snapshot, request: &Request, goal: impl Into<Goal>) -> Res
     let nodes = plan.only_up(&chosen, "left as they are, for a later run");
     match switch.phase {
         Phase::Forward => switch.go_on(&mut plan, &nodes, request)?,
-        Phase::HandOver => switch.end(&mut plan, request.into()),
+        Phase::HandOver => switch.end(&mut plan, request),
         Phase::Back => switch.go_back(&mut plan, &nodes, request),
     }
     let goal = match switch.phase == Phase::Back || switch.overrides.is_empty() {
@@ -142,11 +142,12 @@ impl Switch<'_> {
         let mut ending = plan.sequel();
         self.adopt_mode(&mut ending);
         if !plan.steps.is_empty() || self.has_leftovers() {
-            self.end(&mut ending, request.into());
+            self.end(&mut ending, request);
         }
         plan.later_permissions = ending.steps.iter().filter_map(Step::permission).collect();
         if request.finished && plan.pending.is_empty() {
             plan.steps.extend(ending.steps);
+            plan.pending = ending.pending;
         }
         Ok(())
     }
@@ -169,16 +170,23 @@ impl Switch<'_> {
     }
 
     /// Hands the nodes to kubeadm's DaemonSet, a batch at a time.
-    fn end(&self, plan: &mut Plan, exchange: Exchange) {
+    fn end(&self, plan: &mut Plan, request: &Request) {
         let nodes: Vec<_> = self.cluster.all(NODE).collect();
         let away = those(&nodes, |node| {
             plan.progress(self.cluster, SWITCH, node).is_away()
         });
-        for batch in batches::cut(away, &batches::DEFAULT) {
-            self.to_own(plan, &batch, exchange);
+        let is_within = |node: &Value| {
+            (request.within.as_ref()).is_none_or(|names| names.contains(node.name()))
+        };
+        let (due, staying): (Vec<_>, Vec<_>) = away.into_iter().partition(|node| is_within(node));
+        for batch in batches::cut(due, &batches::DEFAULT) {
+            self.to_own(plan, &batch, request.into());
             plan.steps.push(Step::NextBatch);
         }
-        self.tidy(plan);
+        plan.pending = names(&staying);
+        if staying.is_empty() {
+            self.tidy(plan);
+        }
     }
 
     pub fn to_interim(&self, plan: &mut Plan, nodes: &[&Value], exchange: Exchange) -> Result<()> {
@@ -364,6 +372,25 @@ impl Switch<'_> {
         if self.cannot_hide() && !gapless::programs_to_hide(old, new).is_empty() {
             let obstacle = format!("its DaemonSet mounts something at {}", gapless::FOLDER);
             gapless::refuse(old, &obstacle, "Mount that elsewhere", findings);
+        }
+    }
+
+    /// For a caller that hides no program, since no purge of its would remove the old mode's rules.
+    pub fn check_plain_restart(&self, plan: &mut Plan) {
+        let (old, new, ending) = match self.phase {
+            Phase::Back => (self.interim_mode, self.own_mode, INTERIM),
+            _ => (self.own_mode, self.interim_mode, KUBE_PROXY),
+        };
+        if !gapless::programs_to_hide(old, new).is_empty() && !plan.swapped(ending).is_empty() {
+            plan.findings.refuse(
+                Check::Gap,
+                format!(
+                    "kube-proxy deletes {old} mode's rules before it has written those of {new} mode, \
+                     so connections would fail on each node until its first sync"
+                ),
+                "Run the playbook unproxy.kube.switch_mode, which keeps the old mode serving \
+                 meanwhile. On drained nodes, you can skip this check",
+            );
         }
     }
 

@@ -130,6 +130,7 @@ fn request<'a>(nodes: Option<&[&'a str]>, skipped: &[&'a str]) -> Request<'a> {
         finished: true,
         skip_checks: [&["replacement"], skipped].concat(),
         wait: true,
+        within: None,
         backup: true,
     }
 }

@@ -161,7 +161,7 @@ fn a_limited_restore_frees_the_nodes_that_are_down() {
         assert!(!run(&mut world, REMOVE, steps).1);
         world.set_kubelet("c", Kubelet::Down);
         let (said, failed) = run(&mut world, RESTORE, limited);
-        assert!(!failed, "{said}");
+        assert!(failed && said.contains("is not Ready: c."), "{said}");
         world.set_kubelet("c", Kubelet::Ready);
         let has_pod = ["a", "b", "c"].map(|it| world.machines[it].pod.is_some());
         assert_eq!(has_pod, [!is_deleted, true, true]);

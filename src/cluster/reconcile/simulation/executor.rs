@@ -17,7 +17,7 @@ use crate::cluster::server::Server;
 use crate::rollout::operation::Operation;
 use crate::rollout::progress::Progress;
 
-fn only(host: &str) -> impl FnOnce(&mut Playbook) {
+pub fn only(host: &str) -> impl FnOnce(&mut Playbook) {
     move |playbook| {
         playbook.whole_fleet = false;
         playbook.hosts.retain(|name, _| name == host);

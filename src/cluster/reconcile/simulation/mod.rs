@@ -6,6 +6,7 @@ mod executor;
 mod faults;
 mod fleet;
 mod node;
+mod outcomes;
 mod playbook;
 mod world;
 
@@ -136,6 +137,15 @@ fn disturbed_run(world: &mut World, command: Command, mut faults: Faults) {
             || command.operation == Operation::Restore;
         world.require(is_rolled_back, || {
             format!("{name} was not rolled back: {said:?}")
+        });
+        let pod = world.machines[&name].pod;
+        let is_as_asked = match command.operation {
+            Operation::Remove => pod.is_none(),
+            Operation::Switch => pod.is_some_and(|it| it.mode == command.mode),
+            _ => pod.is_some(),
+        };
+        world.require(is_as_asked || run.outcome.failed || lost, || {
+            format!("{name} has {pod:?}, and the run succeeds: {said:?}")
         });
         let Some(host) = hosts.get(&name) else {
             continue;

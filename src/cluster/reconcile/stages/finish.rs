@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use crate::cluster::objects::Object;
-use crate::cluster::plans::{Names, Plan};
+use crate::cluster::plans::Plan;
+use crate::cluster::reconcile::left_out::LeftOut;
 use crate::cluster::reconcile::{Reconciler, half_done, uncordon};
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::{Event, State};
@@ -19,6 +20,8 @@ impl Reconciler<'_> {
         if self.run.outcome.failed {
             return Ok(Stage::Stop.into());
         }
+        // The last steps take away the labels that show who is finished.
+        let left_out = self.left_out(&cluster)?;
         let mut plan = self.procedure.last_steps(self.view(&cluster))?;
         plan.findings.skip(&self.members.skipped());
         if !plan.findings.refusals.is_empty() {
@@ -40,7 +43,8 @@ impl Reconciler<'_> {
             }
             (plan.pending, plan.outcome) = (standing.pending, standing.outcome);
         }
-        self.sum_up(if changes { "is now" } else { "is" }, &plan);
+        self.sum_up(if changes { "is now" } else { "is" }, &plan, &left_out);
+        self.fail_for(&left_out);
         self.end(&cluster)
     }
 
@@ -51,12 +55,9 @@ impl Reconciler<'_> {
         }
         self.update_specs(cluster)?;
         self.sample()?;
-        // The play's hosts come first. One outside it may be another cluster's, with the same Node name.
-        let mut taken = Names::new();
         for member in self.members.iter_mut() {
-            let is_first = taken.insert(member.host.spec.node.clone());
             let is_up = member.node(cluster).is_some_and(Object::is_ready);
-            if is_first && is_up && member.host.spec.progress == Progress::Finished {
+            if is_up && member.host.spec.progress == Progress::Finished {
                 member.take(Event::Schedule);
                 member.host.spec.change = Some(Change::HandOver);
             } else {
@@ -97,15 +98,15 @@ impl Reconciler<'_> {
         Ok(())
     }
 
-    pub(super) fn sum_up(&mut self, verb: &str, plan: &Plan) {
+    pub(super) fn sum_up(&mut self, verb: &str, plan: &Plan, left_out: &LeftOut) {
         let mut lines = vec![format!("kube-proxy {verb} {}.", plan.outcome)];
         let kept = plan.kept.iter();
         lines.extend(kept.map(|it| format!("Kept {}: {}", it.object, it.reason)));
         let hosts = self.members.iter().map(|it| &it.host);
         lines.extend(messages::reservations(hosts.clone()));
-        if !plan.pending.is_empty() && !self.check_mode {
+        if !plan.pending.is_subset(&left_out.nodes()) && !self.check_mode {
             let command = self.procedure.words(&self.run).command;
-            lines.push(format!("Those nodes are down, or not in this run. Next, once they are up: ansible-playbook unproxy.kube.{command}"));
+            lines.push(format!("Next, for the nodes that are not in this run: ansible-playbook unproxy.kube.{command}"));
         }
         let mut purges = hosts.flat_map(|it| &it.spec.status.purges);
         if !self.check_mode && purges.any(|it| it["connections"]["carried"].as_u64() > Some(0)) {

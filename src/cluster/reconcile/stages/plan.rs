@@ -71,6 +71,7 @@ impl Reconciler<'_> {
                 format!("Batch {number} of {}: {}", batches.len(), hosts.join(", "))
             };
             self.reply.progress.extend((1..).zip(&batches).map(line));
+            self.reply.progress.extend(checked.afterwards);
         }
         if self.check_mode {
             return self.predict(cluster, &whole);
@@ -192,11 +193,13 @@ impl Reconciler<'_> {
     fn predict(&mut self, cluster: &Snapshot, whole: &Plan) -> Result<Next> {
         self.apply_or_fail(whole)?;
         let changes = whole.changes_anything();
-        self.sum_up(if changes { "would be" } else { "is" }, whole);
+        let left_out = self.left_out(cluster)?;
+        self.sum_up(if changes { "would be" } else { "is" }, whole, &left_out);
         let half_done = half_done(cluster);
         let lines = &mut self.run.outcome.messages;
         lines.extend((!half_done.is_empty()).then(|| messages::interrupted(&half_done).problem));
         lines.push("Nothing was changed. Next: the same command without --check.".into());
+        self.fail_for(&left_out);
         self.end(cluster)
     }
 }

@@ -1,0 +1,99 @@
+//! The Nodes that a run was asked to see to, and could not. It does what it can, and then fails.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::Reconciler;
+use super::procedure::View;
+use crate::cluster::checks::scheduling::without_our_edits;
+use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
+use crate::cluster::objects::scheduling::runs_on;
+use crate::cluster::objects::{NODE, Object, kubeadm};
+use crate::cluster::plans::Names;
+use crate::cluster::snapshot::Snapshot;
+use crate::rollout::lifecycle::State;
+use crate::rollout::operation::Operation;
+use crate::rollout::progress::Progress;
+use crate::rollout::some_of;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    Unreachable,
+    NotReady,
+    NotInInventory,
+}
+
+#[derive(Default)]
+pub struct LeftOut(BTreeMap<Cause, Names>);
+
+impl LeftOut {
+    /// `passed` has the Nodes of the play's earlier batches, where the call lacks their hosts.
+    fn find(view: View, pending: &Names, passed: &[String]) -> Self {
+        let View { cluster, .. } = view;
+        let saved = cluster.backup().unwrap_or_default();
+        let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
+        let daemon_set = daemon_set.map(without_our_edits);
+        let is_ours = |node: &Value| {
+            node.label("kubernetes.io/os")
+                .is_none_or(|os| os == "linux")
+                && daemon_set.as_ref().is_none_or(|own| runs_on(own, node))
+        };
+        let is_finished = |node: &Value| match view.run.operation {
+            Operation::Remove => cluster.progress(REMOVAL, node) == Progress::Finished,
+            Operation::Switch => cluster.progress(SWITCH, node) == Progress::Finished,
+            _ => false,
+        };
+        let specs = view.members.iter().map(|it| &it.host.spec);
+        let states = BTreeMap::from_iter(specs.map(|it| (&*it.node, it.status.state)));
+        let mut found = Self::default();
+        for node in cluster.all(NODE) {
+            let name = node.name().to_owned();
+            let cause = match states.get(node.name()) {
+                Some(State::Unreachable) => Cause::Unreachable,
+                Some(State::NotReady) => Cause::NotReady,
+                None if view.whole_fleet && !passed.contains(&name) => Cause::NotInInventory,
+                _ => continue,
+            };
+            if pending.contains(&name) || is_ours(node) && !is_finished(node) {
+                found.0.entry(cause).or_default().insert(name);
+            }
+        }
+        found
+    }
+
+    pub fn nodes(&self) -> Names {
+        self.0.values().flatten().cloned().collect()
+    }
+}
+
+impl Reconciler<'_> {
+    pub(super) fn left_out(&self, cluster: &Snapshot) -> Result<LeftOut> {
+        let view = self.view(cluster);
+        let pending = self.procedure.pending(view)?;
+        Ok(LeftOut::find(view, &pending, &self.call.passed_nodes))
+    }
+
+    /// Ahead of what the run says it has done.
+    pub(super) fn fail_for(&mut self, left_out: &LeftOut) {
+        let line = |(cause, nodes): (&Cause, &Names)| {
+            let (what, remedy) = match cause {
+                Cause::Unreachable => ("could not be reached", "Make those hosts reachable"),
+                Cause::NotReady => ("is not Ready", "Wait until those Nodes are Ready"),
+                Cause::NotInInventory => (
+                    "is not in the inventory",
+                    "Add those hosts to the group kube_node or kube_control_plane",
+                ),
+            };
+            format!(
+                "NOT DONE on each Node that {what}: {}. {remedy}, and run the same command again. \
+                 If a machine is gone for good, delete its Node.",
+                some_of(nodes)
+            )
+        };
+        let outcome = &mut self.run.outcome;
+        outcome.messages.splice(..0, left_out.0.iter().map(line));
+        outcome.failed |= !left_out.0.is_empty();
+    }
+}
