@@ -11,7 +11,7 @@ from typing import Any
 from ansible import constants
 from ansible.errors import AnsibleActionFail, AnsibleConnectionFailure, AnsibleError
 
-from . import binaries
+from . import binaries, screen
 from .cargo import ARCHITECTURES
 from .untrusted import Result, TextAction
 
@@ -47,6 +47,7 @@ class BinaryAction(TextAction):
             result: Result = self._execute_module(
                 self._public_name, dict(arguments), task_vars=task_vars, wrap_async=wrap_async
             )
+            self._show_trace(result.pop("trace", []), task_vars)
             if explanation := self._explain_failure_to_start(result, architecture):
                 # Core's own account is only that the output was not JSON.
                 return {"failed": True, "changed": False, "msg": explanation}
@@ -54,6 +55,12 @@ class BinaryAction(TextAction):
         finally:
             # After a successful async start this is None: the wrapper owns the folder.
             self._remove_tmp_path(self._connection._shell.tmpdir)
+
+    def _show_trace(self, lines: list[str], task_vars: dict[str, Any]) -> None:
+        """A module gives one only from -vvv on."""
+        host = self._task.delegate_to or task_vars["inventory_hostname"]
+        if not self._task.no_log:
+            screen.show(f"<{host}> unproxy {line}" for line in lines)
 
     @property
     def _public_name(self) -> str:

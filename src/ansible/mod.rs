@@ -5,12 +5,14 @@ mod coerce;
 mod console;
 mod report;
 mod spec;
+pub mod trace;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use serde_json::Value;
 
 pub use args::Args;
 use console::Invocation;
@@ -39,12 +41,20 @@ pub fn run(module: &Module, body: Body) -> ExitCode {
             print_line(&text);
             return ExitCode::SUCCESS;
         }
-        Ok(Invocation::Run(given)) => Args::parse(module, given).and_then(|args| {
-            report.show_diff = args.diff;
-            body(&args, &mut report)
-        }),
+        Ok(Invocation::Run(given)) => {
+            if given.get("_ansible_verbosity").and_then(Value::as_u64) >= Some(3) {
+                trace::start();
+            }
+            Args::parse(module, given).and_then(|args| {
+                report.show_diff = args.diff;
+                trace::timed(module.name, || body(&args, &mut report))
+            })
+        }
         Err(error) => Err(error),
     };
+    if let Some(lines) = trace::take() {
+        report.set("trace", lines);
+    }
     let failed = outcome.is_err();
     print_line(&report.into_json(outcome.err()).to_string());
     ExitCode::from(u8::from(failed))

@@ -11,6 +11,7 @@ use super::objects::{Kind, Target};
 use super::plans::Names;
 use super::services::{self, Endpoints};
 use super::snapshot::Snapshot;
+use crate::ansible::trace::timed;
 use crate::rollout::probe::Probe;
 use crate::rollout::probe::sample::{Choice, Sample};
 
@@ -107,18 +108,20 @@ impl Server for Api {
     }
 
     fn snapshot(&self, scope: &Scope, needs: Needs) -> Result<Snapshot> {
-        let mut cluster = fetch::snapshot(self, scope)?;
+        let mut cluster = timed("read the cluster", || fetch::snapshot(self, scope))?;
         if needs.replacements {
-            fetch::replacements(self, &mut cluster)?;
+            timed("read the network plugin", || {
+                fetch::replacements(self, &mut cluster)
+            })?;
         }
         if needs.hazards {
-            fetch::hazards(self, &mut cluster)?;
+            timed("read the add-ons", || fetch::hazards(self, &mut cluster))?;
         }
         Ok(cluster)
     }
 
     fn sample(&self, choice: &Choice) -> Result<Sample> {
-        services::sample(self, choice)
+        timed("sample the Services", || services::sample(self, choice))
     }
 
     fn is_gone(&self, known: &mut Endpoints, probe: &Probe, node: &str) -> bool {

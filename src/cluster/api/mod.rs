@@ -17,6 +17,7 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use serde_json::{Value, json};
 
 use super::objects::{Object, Target};
+use crate::ansible::trace;
 use fields::Fields;
 pub use list::Query;
 
@@ -286,6 +287,10 @@ impl Api {
             if !may_pass || left.is_zero() {
                 return outcome.with_context(|| Unreachable(self.server.clone()));
             }
+            let status = outcome.as_ref().map(|reply| reply.status).ok();
+            trace::note(format_args!(
+                "{method} {path} is tried again, after status {status:?}"
+            ));
             let asked = outcome.ok().and_then(|reply| reply.retry_after);
             sleep(asked.unwrap_or_default().max(pause).min(left));
             pause = (pause * 2).min(Duration::from_secs(4));

@@ -17,7 +17,7 @@ use super::objects::rollout::{self, SWITCH};
 use super::objects::{NODE, Object, Target};
 use super::plans::{Names, Plan, Pods, Step};
 use super::server::Server;
-use crate::ansible::{Report, sample};
+use crate::ansible::{Report, sample, trace};
 
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
@@ -114,11 +114,12 @@ impl Executor<'_> {
                 continue;
             }
             if !applied.failures.is_empty() && step.relies_on_all() && !plan.ends_an_outage {
+                trace::note(format_args!("{step}: left out, with all after it"));
                 applied.is_cut_short = true;
                 break;
             }
             self.heartbeat()?;
-            self.step(step, &mut applied.failures, report)?;
+            trace::timed(step, || self.step(step, &mut applied.failures, report))?;
         }
         Ok(applied)
     }
@@ -177,6 +178,9 @@ impl Executor<'_> {
         };
         if failures.is_empty() {
             record(step, report);
+        }
+        for (node, failure) in &failures {
+            trace::note(format_args!("Node {node} has failed: {failure}"));
         }
         failed.extend(failures);
         Ok(())

@@ -1,6 +1,7 @@
 //! What a plan is made of.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use crate::cluster::checks::replacement::StalePod;
 use crate::cluster::objects::rollout::Rollout;
 use crate::cluster::objects::{EVICTION, NODE, POD, Target};
 use crate::rollout::progress::Progress;
+use crate::rollout::some_of;
 
 pub type Names = BTreeSet<String>;
 
@@ -57,7 +59,7 @@ pub enum Step {
     NextBatch,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pods {
     Gone,
     Ready,
@@ -89,7 +91,6 @@ impl Step {
 
     /// Its line in `--diff`. `None` where it changes nothing that the operator would look for.
     pub fn describe(&self) -> Option<String> {
-        let some_of = crate::rollout::some_of;
         Some(match self {
             Self::Write { target, what, .. } => match what {
                 Some(what) => format!("+ {target}: {what}"),
@@ -122,5 +123,27 @@ impl Step {
             }
             Self::Await { .. } | Self::KeepPods | Self::NextBatch => return None,
         })
+    }
+}
+
+/// For the trace, which has every step.
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Await {
+                daemon_set,
+                nodes,
+                until,
+            } => {
+                write!(
+                    out,
+                    "wait until {daemon_set}'s pods are {until:?} on {}",
+                    some_of(nodes)
+                )
+            }
+            Self::KeepPods => out.write_str("spare kube-proxy's pods a restart"),
+            Self::NextBatch => out.write_str("next batch"),
+            _ => out.write_str(&self.describe().unwrap_or_default()),
+        }
     }
 }

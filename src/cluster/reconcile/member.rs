@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::ansible::trace;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Check;
 use crate::rollout::lifecycle::{Event, State};
@@ -49,7 +50,11 @@ impl Member {
     /// No task follows on the host, unless the caller then orders one.
     pub fn take(&mut self, event: Event) {
         let spec = &mut self.host.spec;
-        spec.status.state = spec.status.state.after(event);
+        let (old, new) = (spec.status.state, spec.status.state.after(event));
+        if old != new {
+            trace::note(format_args!("{}: {old:?} -> {new:?}", self.host.name));
+        }
+        spec.status.state = new;
         spec.tasks.clear();
     }
 

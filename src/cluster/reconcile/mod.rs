@@ -35,7 +35,7 @@ use super::plans::{Names, Plan, Step};
 use super::server::{Needs, Server};
 use super::services::Endpoints;
 use super::snapshot::Snapshot;
-use crate::ansible::Report;
+use crate::ansible::{Report, trace};
 use crate::rollout::check::Findings;
 use crate::rollout::lifecycle::Event;
 use crate::rollout::messages;
@@ -92,7 +92,11 @@ fn reconcile(
         check_mode,
         reply: Reply::default(),
     };
-    let next = reconciler.run_stage(bad_settings)?;
+    let stage = reconciler.call.stage;
+    let next = trace::timed(format_args!("stage {stage:?}"), || {
+        reconciler.run_stage(bad_settings)
+    })?;
+    trace::note(format_args!("next stage: {:?}", next.stage));
     Ok(reconciler.into_reply(next))
 }
 
