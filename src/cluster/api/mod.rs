@@ -185,7 +185,7 @@ impl Api {
         let reply = self.request(Method::POST, &path, Some(object))?;
         match reply.status {
             // These say nothing of the object. A 500 that lasts is a webhook that is down.
-            ..400 | 401 | 429 | 502.. => reply.success().map(|_| None),
+            ..=399 | 401 | 429 | 502.. => reply.success().map(|_| None),
             _ => Ok(Some(reply.body.text("/message").to_owned())),
         }
     }

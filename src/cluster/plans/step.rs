@@ -119,7 +119,7 @@ impl Step {
             Self::Evict { nodes, .. } => format!("- the pods on {}, by eviction", some_of(nodes)),
             Self::Restart(pods) => {
                 let names = pods.iter().map(|it| format!("{}/{}", it.namespace, it.pod));
-                format!("- Pod {}, to restart it", some_of(&names.collect()))
+                format!("- Pod {}, to restart it", some_of(names))
             }
             Self::Await { .. } | Self::KeepPods | Self::NextBatch => return None,
         })

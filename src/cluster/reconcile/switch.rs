@@ -74,6 +74,7 @@ impl Procedure for ModeSwitch {
             });
         };
         preflight::switch(view.cluster, &switch, &mut plan);
+        let restarted = plan.swapped(INTERIM);
         let (findings, mut gap) = (&mut plan.findings, Findings::default());
         switch.check_gap(&mut gap);
         if any_changes(view, Change::Switch) {
@@ -92,7 +93,7 @@ impl Procedure for ModeSwitch {
             let problems = gap.refusals.into_iter().map(|it| it.problem);
             problems.for_each(|it| findings.warn(it));
         }
-        let restarted = plan.swapped(INTERIM);
+
         let afterwards = (switch.phase != Phase::Back && !restarted.is_empty()).then(|| {
             format!(
                 "Last part: kube-proxy restarts once more, to go back to kubeadm's DaemonSet, on {}",

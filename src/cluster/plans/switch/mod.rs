@@ -52,7 +52,7 @@ pub struct Exchange {
 
 impl From<&Request<'_>> for Exchange {
     fn from(request: &Request) -> Self {
-        let (gapless, wait) = (request.into());
+        let (gapless, wait) = (None, request.wait);
         Self { gapless, wait }
     }
 }

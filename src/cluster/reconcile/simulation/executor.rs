@@ -65,6 +65,7 @@ fn a_node_that_refuses_patches_keeps_no_other_from_its_restore() {
     world.guarded = Some("a".into());
     let restore = Command {
         operation: Operation::Restore,
+        serial: "",
         ..REMOVE
     };
     assert!(run(&mut world, restore, whole).1);
