@@ -53,21 +53,31 @@ options:
       - V(node_local_dns) requires that node-local-dns does not hold the DNS Service's address.
       - V(service_addresses) requires, for IPVS mode, that no Service has the address of a Node, of
         the API server, or of a load balancer that connects from it.
+      - V(gap) refuses a switch to or from nftables mode, also one that takes nodes back. kube-proxy
+        then deletes the old rules before it has written its own, and connections fail meanwhile.
       - V(mode_settings) requires the two modes' sections of the config to agree.
     type: list
     elements: str
     choices:
-      [replacement, owner, version, strict_arp, node_local_dns, mode_settings, service_addresses]
+      - replacement
+      - owner
+      - version
+      - strict_arp
+      - node_local_dns
+      - gap
+      - mode_settings
+      - service_addresses
     default: []
 seealso:
   - module: unproxy.kube.kube_proxy_remove
 """
 
 EXAMPLES = r"""
-- name: Try nftables mode on one node
+- name: Try nftables mode on one drained node
   unproxy.kube.kube_proxy_switch:
     mode: nftables
     nodes: [node2]
+    skip_checks: [gap]
   become: true
   register: trial
 
@@ -75,13 +85,14 @@ EXAMPLES = r"""
   unproxy.kube.kube_proxy_switch:
     mode: "{{ trial.previous_mode }}"
     nodes: [node2]
+    skip_checks: [gap]
   become: true
 
-- name: Switch every node, and keep node ports on all addresses
+- name: Switch every node to IPVS mode, for a load balancer on layer 2
   unproxy.kube.kube_proxy_switch:
-    mode: nftables
+    mode: ipvs
     proxy_config:
-      nodePortAddresses: [0.0.0.0/0]
+      ipvs: {strictARP: true}
   become: true
 """
 

@@ -49,7 +49,7 @@ checks! {
     NodeLocalDns = "node_local_dns", ROLES | SWITCH;
     NodePorts = "node_ports", ROLES;
     ServiceRoute = "service_route", ROLES;
-    Gap = "gap", ROLES;
+    Gap = "gap", ROLES | SWITCH;
     ModeSettings = "mode_settings", ROLES | SWITCH;
     ServiceAddresses = "service_addresses", ROLES | SWITCH;
     Scheduling = "scheduling", ROLES;

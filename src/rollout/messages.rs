@@ -57,22 +57,6 @@ pub fn attached_again(silent: &[probe::Outcome], gap: Duration, is_intact: bool)
     )
 }
 
-/// One line for each refusal, with the hosts that share it. An empty host is the cluster.
-pub fn refusals(refusals: impl IntoIterator<Item = (String, Refusal)>) -> Vec<String> {
-    let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (host, refusal) in refusals {
-        let named = hosts.entry(refusal).or_default();
-        named.extend((!host.is_empty()).then_some(host));
-    }
-    let line = |(mut refusal, hosts): (Refusal, Vec<String>)| {
-        if !hosts.is_empty() {
-            refusal.problem = format!("{}: {}", some_of(hosts), refusal.problem);
-        }
-        refusal.to_string()
-    };
-    hosts.into_iter().map(line).collect()
-}
-
 /// What the run is about to do, to which cluster, and under which safeguards.
 pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String> {
     let in_force = |title: &str, value: &dyn Fn(&Settings) -> Option<String>| {

@@ -38,7 +38,7 @@ def restore(remove):
 
 @pytest.fixture
 def switch(cluster):
-    return partial(cluster.module, "kube_proxy_switch")
+    return partial(cluster.module, "kube_proxy_switch", skip_checks=["gap"])
 
 
 @pytest.fixture

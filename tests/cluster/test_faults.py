@@ -252,7 +252,8 @@ def test_a_switch_goes_on_after_a_kill_at_any_point(start, cluster):
         {"mode": "iptables"},
         {"mode": "nftables"},
     ):
-        assert len(list(run_one_write_at_a_time(cluster, "kube_proxy_switch", **arguments))) > 5
+        module = "kube_proxy_switch"
+        assert len([*run_one_write_at_a_time(cluster, module, skip_checks="gap", **arguments)]) > 5
         if arguments == {"mode": "iptables"}:
             assert (objects(cluster), marks(cluster)) == (start.objects, {})
     assert (objects(cluster).keys(), marks(cluster)) == ({*ADDON, KUBEADM_CONFIG}, {})

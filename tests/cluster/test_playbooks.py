@@ -208,9 +208,9 @@ def test_every_refusal_comes_at_once_and_changes_nothing(cluster, play):
     assert states(cluster) == before
 
 
-def test_a_mode_that_does_not_start_is_taken_back(start, cluster, play):
+def test_a_mode_that_does_not_start_is_taken_back(start, cluster, play, switch):
     untouched = pod_uids(cluster)["node3"]
-    cluster.module("kube_proxy_switch", mode="nftables", nodes=["node1"])
+    switch(mode="nftables", nodes=["node1"])
     hangs = {"metadata": {"annotations": {FAILS: "nftables hangs"}}}
     cluster.api.patch(path("Node", "node2"), hangs)
     variables = {"unproxy_mode": "nftables", "unproxy_wait_timeout": 2}

@@ -47,14 +47,13 @@ def test_no_connection_fails_there_or_back_or_in_a_rollback(start, cluster, play
     assert (objects(cluster), marks(cluster)) == (start.objects, {})
 
 
-def test_the_end_stops_at_the_first_node_that_fails(cluster, play):
-    cluster.module("kube_proxy_switch", mode="nftables", nodes=["node1", "node2"])
+def test_the_end_stops_at_the_first_node_that_fails(cluster, play, switch):
+    switch(mode="nftables", nodes=["node1", "node2"])
     hangs = {"metadata": {"annotations": {FAILS: "nftables hangs"}}}
     cluster.api.patch(path("Node", "node2"), hangs)
     interim = pod_uids(cluster, "kube-proxy-switch")["node1"]
-    said = play(
-        SWITCH, "--limit=node3", fails=True, unproxy_mode="nftables", unproxy_wait_timeout=8
-    )
+    said = play(SWITCH, fails=True, unproxy_mode="nftables", unproxy_wait_timeout=8)
+    assert re.search("Last part: kube-proxy restarts once more.* on node1, node2, node3", said)
     assert "Stopped at node2. No later node was touched." in said
     assert "node2 MAY HAVE NO SERVICES" in said
     assert pod_uids(cluster, "kube-proxy-switch")["node1"] == interim
@@ -82,7 +81,10 @@ def test_the_settings_come_along_unless_they_conflict(cluster, play, switch):
     assert config(cluster) == before | {"mode": "nftables", "nftables": carried}
 
 
-def test_a_gap_is_refused_unless_the_operator_accepts_it(cluster, play):
+def test_a_gap_is_refused_unless_the_operator_accepts_it(cluster, play, switch):
+    with unchanged(cluster):
+        said = switch(mode="nftables", skip_checks=[])["msg"]
+    assert re.search(r"\[gap\] .*Run the playbook unproxy.kube.switch_mode", said)
     spec = cluster.api.get(DAEMON_SET)["spec"]
     mounts = spec["template"]["spec"]["containers"][0]["volumeMounts"]
     mounts.append({"name": "kube-proxy", "mountPath": "/usr/local/sbin"})
