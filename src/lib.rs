@@ -5,6 +5,7 @@ pub mod ansible;
 pub mod cluster;
 pub mod kernel;
 pub mod model;
+pub mod network_plugins;
 pub mod node;
 pub mod ownership;
 pub mod proxy_config;

@@ -1,0 +1,28 @@
+use super::{AddressKind, Missed, NodePortAddresses, Plugin};
+
+pub const KUBE_ROUTER: Plugin = Plugin {
+    name: "kube-router",
+    agent: "kube-router",
+    configurer: None,
+    in_kubespray: Some(("kube-router", "kube_router_run_service_proxy")),
+    device: "kube-dummy-if",
+    is_behind_ipvs: true,
+    policy_chains: &["KUBE-ROUTER-", "KUBE-NWPLCY-", "KUBE-POD-FW-"],
+    forward_chain: None,
+    node_port_nat: &[],
+    node_port_addresses: NodePortAddresses::Primary,
+    false_pod: None,
+    how_to_serve_healthz: "kube-router never serves it",
+    how_to_spare_dns: None,
+    likely_setting,
+};
+
+fn likely_setting(missed: Missed) -> Option<&'static str> {
+    Some(match missed.address {
+        AddressKind::NodePort => "Start kube-router with --nodeport-bindon-all-ip",
+        AddressKind::External => "Put that address in kube-router's --service-external-ip-range",
+        AddressKind::LoadBalancer => "Put that address in kube-router's --loadbalancer-ip-range",
+        AddressKind::Cluster if missed.is_ipv6 => "Start kube-router with --enable-ipv6",
+        AddressKind::Cluster | AddressKind::HealthCheck => return None,
+    })
+}

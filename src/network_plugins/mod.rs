@@ -1,0 +1,129 @@
+//! What the cluster side and the node side know of each network plugin, as data. How a plugin's
+//! settings are read from the API server is in `cluster::checks::replacement`.
+
+mod antrea;
+mod calico;
+mod cilium;
+mod kube_router;
+
+use crate::rollout::probe::{AddressKind, Origin};
+pub use antrea::ANTREA;
+pub use calico::CALICO;
+pub use cilium::CILIUM;
+pub use kube_router::KUBE_ROUTER;
+
+/// Those that can take kube-proxy's place, and whose settings are checked.
+pub const REPLACEMENTS: [&Plugin; 4] = [&CILIUM, &CALICO, &KUBE_ROUTER, &ANTREA];
+
+/// Of plugins that are known by nothing else.
+const OTHER_POLICY_CHAINS: [&str; 2] = ["WEAVE-NPC", "AZURE-NPM"];
+const OTHER_DEVICES_BEHIND_IPVS: [(&str, &str); 1] = [("ovn-k8s-mp0", "OVN-Kubernetes")];
+
+pub struct Plugin {
+    pub name: &'static str,
+    /// The container by which its DaemonSet is known.
+    pub agent: &'static str,
+    /// The init container that reads the agent's configuration for it.
+    pub configurer: Option<&'static str>,
+    /// Its `kube_network_plugin`, and the variable by which Kubespray then leaves kube-proxy out.
+    pub in_kubespray: Option<(&'static str, &'static str)>,
+    /// A device that shows it on a node.
+    pub device: &'static str,
+    /// The host's Service traffic cannot reach it while kube-proxy's IPVS has the address.
+    pub is_behind_ipvs: bool,
+    /// How the iptables chains begin in which it enforces NetworkPolicies.
+    pub policy_chains: &'static [&'static str],
+    /// The chain in which it accepts all forwarded traffic to and from the pods.
+    pub forward_chain: Option<&'static str>,
+    /// How its nat tables and chains begin, where those serve node ports and nothing else.
+    pub node_port_nat: &'static [&'static str],
+    pub node_port_addresses: NodePortAddresses,
+    /// A program that it runs in a network namespace like a pod's.
+    pub false_pod: Option<&'static str>,
+    /// What has it answer on port 10256, in an order that works.
+    pub how_to_serve_healthz: &'static str,
+    /// How it is told to leave the DNS Service's address to node-local-dns.
+    pub how_to_spare_dns: Option<&'static str>,
+    /// The remedy for such connections, as a sentence without its full stop.
+    pub likely_setting: fn(Missed) -> Option<&'static str>,
+}
+
+/// Where a plugin serves node ports by default.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NodePortAddresses {
+    All,
+    OneForEachDevice,
+    Primary,
+}
+
+/// A kind of connection that a replacement left to kube-proxy.
+#[derive(Clone, Copy, Debug)]
+pub struct Missed {
+    /// `Peer` is any client that is neither the node nor one of its pods.
+    pub client: Origin,
+    pub address: AddressKind,
+    /// The IP protocol's number.
+    pub protocol: u8,
+    pub is_ipv6: bool,
+}
+
+/// What probably has the plugin of this name serve them. `None` where nothing is known to.
+pub fn likely_setting(plugin: &str, missed: Missed) -> Option<&'static str> {
+    (named(plugin)?.likely_setting)(missed)
+}
+
+pub fn named(name: &str) -> Option<&'static Plugin> {
+    REPLACEMENTS.into_iter().find(|it| it.name == name)
+}
+
+pub fn is_policy_chain(name: &str) -> bool {
+    let known = REPLACEMENTS.iter().flat_map(|it| it.policy_chains);
+    let mut starts = known.chain(&OTHER_POLICY_CHAINS);
+    starts.any(|start| name.starts_with(start))
+}
+
+/// Each with its plugin's name.
+pub fn devices_behind_ipvs() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let behind = REPLACEMENTS.into_iter().filter(|it| it.is_behind_ipvs);
+    let known = behind.map(|it| (it.device, it.name));
+    known.chain(OTHER_DEVICES_BEHIND_IPVS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{SCTP, TCP, UDP};
+    use AddressKind::{Cluster, External, LoadBalancer, NodePort};
+    use Origin::{Host, Peer, Pod};
+
+    #[test]
+    fn the_likely_setting_goes_by_the_client_and_what_it_dialled() {
+        for (plugin, client, address, protocol, setting) in [
+            ("Cilium", Peer, Cluster, TCP, Some("lbExternalClusterIP")),
+            ("Cilium", Peer, NodePort, UDP, Some("nodePort.addresses")),
+            ("Cilium", Peer, LoadBalancer, TCP, Some("devices")),
+            ("Cilium", Pod, Cluster, TCP, Some("hostNamespaceOnly")),
+            ("Cilium", Pod, External, TCP, Some("ExternalIPMitigation")),
+            ("Cilium", Host, External, TCP, Some("ExternalIPMitigation")),
+            ("Cilium", Peer, Cluster, SCTP, Some("sctp.enabled")),
+            ("Calico", Pod, Cluster, UDP, Some("natExcludeService")),
+            ("Calico", Peer, NodePort, TCP, Some("bpfDataIfacePattern")),
+            ("Calico", Pod, Cluster, SCTP, Some("no SCTP")),
+            ("Antrea", Peer, NodePort, TCP, Some("nodePortAddresses")),
+            ("kube-router", Peer, NodePort, TCP, Some("bindon-all-ip")),
+            ("kube-router", Pod, Cluster, TCP, None),
+            ("Flannel", Peer, Cluster, TCP, None),
+        ] {
+            let missed = Missed {
+                client,
+                address,
+                protocol,
+                is_ipv6: false,
+            };
+            match (likely_setting(plugin, missed), setting) {
+                (Some(found), Some(setting)) => assert!(found.contains(setting), "{found}"),
+                (found, _) => assert_eq!(found, setting, "{plugin} {missed:?}"),
+            }
+        }
+    }
+}
