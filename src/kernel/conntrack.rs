@@ -162,16 +162,25 @@ pub fn keys(
     collect(wanted, |flow| goes(&flow).then_some(flow.key))
 }
 
+/// As `find`, and keeps none of them.
+pub fn visit(wanted: impl FnMut(Portal) -> bool, mut note: impl FnMut(Flow)) -> Result<()> {
+    collect(wanted, |flow| {
+        note(flow);
+        None::<()>
+    })
+    .map(drop)
+}
+
 fn collect<T>(
     mut wanted: impl FnMut(Portal) -> bool,
-    keep: impl Fn(Flow) -> Option<T>,
+    mut keep: impl FnMut(Flow) -> Option<T>,
 ) -> Result<Option<Vec<T>>> {
     Socket::ask_loading(|mut socket| {
         let mut kept = Vec::new();
         socket.query(
             &Requests::one(GET, DUMP, &netfilter_header(None), |_| {}),
             |payload| {
-                kept.extend(decode(payload, &mut wanted)?.and_then(&keep));
+                kept.extend(decode(payload, &mut wanted)?.and_then(&mut keep));
                 Ok(())
             },
         )?;

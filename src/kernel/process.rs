@@ -72,14 +72,21 @@ impl Process {
     }
 
     pub fn holds(&self, listener: &Listener) -> bool {
-        let wanted = PathBuf::from(format!("socket:[{}]", listener.inode));
+        self.sockets().any(|inode| inode == listener.inode)
+    }
+
+    /// Their inodes.
+    pub fn sockets(&self) -> impl Iterator<Item = u64> + use<> {
         let descriptors = fs::read_dir(self.path("fd"))
             .into_iter()
             .flatten()
             .flatten();
         descriptors
             .filter_map(|fd| fs::read_link(fd.path()).ok())
-            .any(|file| file == wanted)
+            .filter_map(|file| {
+                let inode = file.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+                inode.parse().ok()
+            })
     }
 
     /// Where a path of its own, inside its container, is found from here.

@@ -18,6 +18,7 @@ mod machine;
 mod nft_chains;
 mod observe;
 mod options;
+mod other_nat;
 pub mod probe;
 mod proxy;
 pub mod purge;
@@ -25,6 +26,7 @@ mod records;
 mod retry;
 mod saved;
 pub mod task;
+pub mod traffic;
 
 use nix::libc;
 

@@ -11,7 +11,7 @@ use super::observe::{look, look_quickly};
 use super::options::{self, *};
 use super::retry::while_busy;
 use super::saved::SavedRules;
-use super::{add_notes, apply, describe, detach, explain_privileges, guard};
+use super::{add_notes, apply, describe, detach, explain_privileges, guard, traffic};
 use crate::ansible::{Args, Kept, Kind, Module, Opt, Report};
 use crate::kernel::Busy;
 use crate::kernel::nftables::InUse;
@@ -250,9 +250,19 @@ impl<'a> Purge<'a> {
     }
 
     fn run_as_module(&mut self, report: &mut Report) -> Result<()> {
-        let outcome = recover(self.options, report).and_then(|()| self.run(report));
+        let outcome = recover(self.options, report)
+            .and_then(|()| self.run(report))
+            .and_then(|()| self.end_listening(report));
         report.set("connections", self.carry.counts);
         outcome
+    }
+
+    /// That of a run that was killed. A live run's own purges leave it alone.
+    fn end_listening(&self, report: &mut Report) -> Result<()> {
+        if !self.options.check_mode && self.options.policy.only_backend.is_none() {
+            report.changed |= traffic::stop()?;
+        }
+        Ok(())
     }
 
     fn run(&mut self, report: &mut Report) -> Result<()> {

@@ -17,6 +17,7 @@ pub mod progress;
 pub mod protocol;
 pub mod run;
 pub mod settings;
+pub mod traffic;
 pub mod verdict;
 
 /// Names for a message, which stays short on a large cluster.

@@ -24,3 +24,4 @@ mod running;
 mod saved;
 mod sets;
 mod support;
+mod traffic;

@@ -1,6 +1,8 @@
 //! Reading sets and verdict maps.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
 
 use super::register::Span;
 use super::rule::{self, Content, Verdict};
@@ -107,6 +109,31 @@ impl Ruleset {
             });
             Ok(())
         })
+    }
+
+    /// The counter of each key, in a set that rules fill. One that grows meanwhile can list a key twice.
+    pub fn packet_counts(
+        &mut self,
+        family: Family,
+        table: &str,
+        set: &str,
+    ) -> Result<BTreeMap<Vec<u8>, u64>> {
+        const ELEMENT_EXPRESSION: u16 = 7;
+        const EXPRESSION_DATA: u16 = 2;
+        const PACKETS: u16 = 2;
+        let mut counts = BTreeMap::new();
+        self.elements(family_number(family), table, set.as_bytes(), |element| {
+            let key = element.nested(ELEMENT_KEY)?.require(DATA_VALUE)?;
+            let counter = element
+                .nested(ELEMENT_EXPRESSION)?
+                .nested(EXPRESSION_DATA)?;
+            let packets = counter
+                .array(PACKETS)
+                .context("an element has no counter")?;
+            counts.insert(key.to_vec(), u64::from_be_bytes(packets));
+            Ok(())
+        })?;
+        Ok(counts)
     }
 
     pub(super) fn content(

@@ -269,6 +269,7 @@ impl Table {
         const VALUE_LENGTH: u16 = 7;
         const KEY_TYPE: u16 = 4;
         const KEY_LENGTH: u16 = 5;
+        const DESCRIPTION: u16 = 9;
         const ID: u16 = 10;
         let (key_type, length) = set.key_type_and_length(self.family);
         self.create(batch, NEW_SET, 0, |request| {
@@ -288,8 +289,21 @@ impl Table {
                 request.u32(VALUE_TYPE, value_type);
                 request.u32(VALUE_LENGTH, length);
             }
+            if let Some(room) = self.room_in(set) {
+                flags |= libc::NFT_SET_EVAL;
+                request.nested(DESCRIPTION, |size| rule::numbers(size, &[room]));
+            }
             request.u32(FLAGS, flags.cast_unsigned());
         });
+    }
+
+    /// For a set that the rules fill.
+    fn room_in(&self, wanted: Set) -> Option<u32> {
+        let mut rules = self.chains.iter().flat_map(|it| &it.rules);
+        rules.find_map(|(_, action)| match action {
+            Action::Count { set, room } if set.name == wanted.name => Some(*room),
+            _ => None,
+        })
     }
 
     fn encode_elements(&self, batch: &mut Requests, kind: u16, flags: u16, set: Set, all: &[Key]) {
@@ -322,7 +336,9 @@ impl Table {
         const HOOK: u16 = 4;
         const TYPE: u16 = 7;
         let name = format!("{:?}-{number}", chain.hook).to_lowercase();
-        let is_nat = chain.rules.iter().any(|(_, action)| action.is_nat());
+        let is_nat = chain.rules.iter().any(|(tests, action)| {
+            action.is_nat() || tests.iter().any(|test| matches!(test, Test::Unbound))
+        });
         self.create(batch, NEW_CHAIN, 0, |request| {
             request.string(NAME, &name);
             request.string(TYPE, if is_nat { "nat" } else { "filter" });

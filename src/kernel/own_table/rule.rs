@@ -68,17 +68,34 @@ pub enum Test {
     Untranslated,
     /// Whether no earlier packet of its flow has passed.
     First,
+    /// Anything but a SYN with an ACK. Only after `Tcp`.
+    NotSynAck,
+    /// Whether conntrack has seen enough of both directions to take the connection for settled.
+    Assured,
+    /// Whether no earlier nat chain has bound the connection. It makes its own chain a nat chain,
+    /// and the kernel shows those nothing else.
+    Unbound,
+    /// Whether its TTL or hop limit differs from this in the last five bits at most.
+    HopLimitNear(u8),
     In(Set),
+    NotIn(Set),
 }
 
 pub mod state {
     pub const INVALID: u32 = 1;
+    pub const ESTABLISHED: u32 = 2;
     pub const NEW: u32 = 8;
 }
 
 #[derive(Clone, Copy)]
 pub enum Action {
     Drop,
+    Return,
+    /// Counts the packet under its key, and returns. With no `room` for a new key, the next rule follows.
+    Count {
+        set: Set,
+        room: u32,
+    },
     Masquerade,
     /// Binds the connection to the address that it has, so that no later nat chain sees it.
     KeepDestination,
@@ -88,6 +105,13 @@ pub enum Action {
     Zone(u16),
     /// Needs a priority below -200.
     DoNotTrack,
+}
+
+enum Lookup {
+    Present,
+    Absent,
+    /// Loads what a map has for the key.
+    Value,
 }
 
 impl Key {
@@ -153,21 +177,44 @@ impl Set {
         })
     }
 
-    fn look_up(self, rule: &mut Writer, family: Family, value_to: Option<u32>) {
-        const DESTINATION_REGISTER: u16 = 3;
-        const SET: u16 = 1;
-        const SOURCE_REGISTER: u16 = 2;
+    fn load_key(self, rule: &mut Writer, family: Family) {
         let mut register = REGISTER;
         for field in self.fields {
             field.load(rule, family, register);
             register += field.type_and_size(family).1.div_ceil(4);
         }
+    }
+
+    fn look_up(self, rule: &mut Writer, family: Family, wanted: Lookup) {
+        const SET: u16 = 1;
+        const SOURCE_REGISTER: u16 = 2;
+        const DESTINATION_REGISTER: u16 = 3;
+        const FLAGS: u16 = 5;
+        const INVERTED: u32 = 1;
+        self.load_key(rule, family);
         expression(rule, "lookup", |lookup| {
             lookup.string(SET, self.name);
             lookup.u32(SOURCE_REGISTER, REGISTER);
-            if let Some(register) = value_to {
-                lookup.u32(DESTINATION_REGISTER, register);
+            match wanted {
+                Lookup::Present => {}
+                Lookup::Absent => lookup.u32(FLAGS, INVERTED),
+                Lookup::Value => lookup.u32(DESTINATION_REGISTER, REGISTER),
             }
+        });
+    }
+
+    fn count(self, rule: &mut Writer, family: Family) {
+        const SET: u16 = 1;
+        const OPERATION: u16 = 3;
+        const KEY_REGISTER: u16 = 4;
+        const OF_EACH_ELEMENT: u16 = 7;
+        const EXPRESSION_NAME: u16 = 1;
+        self.load_key(rule, family);
+        expression(rule, "dynset", |dynset| {
+            dynset.string(SET, self.name);
+            dynset.u32(OPERATION, libc::NFT_DYNSET_OP_ADD.cast_unsigned());
+            dynset.u32(KEY_REGISTER, REGISTER);
+            dynset.nested(OF_EACH_ELEMENT, |it| it.string(EXPRESSION_NAME, "counter"));
         });
     }
 }
@@ -212,9 +259,16 @@ impl Test {
         const CT_STATUS: u32 = 2;
         const STATUS_CONFIRMED: u32 = 1 << 3;
         const STATUS_DESTINATION_NAT: u32 = 1 << 5;
+        const STATUS_ASSURED: u32 = 1 << 2;
         const TCP_FLAGS_OFFSET: u32 = 13;
         const SYN: u8 = 0x02;
         const SYN_AND_ACK: u8 = 0x12;
+        let compare_flags = |rule: &mut Writer, operator, flags| {
+            let place = [REGISTER, TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1];
+            of_numbers(rule, "payload", &place);
+            mask(rule, &[SYN_AND_ACK]);
+            compare(rule, operator, &[flags]);
+        };
         let mut compare_bits = |key, bits: u32, to_zero| {
             of_numbers(rule, "ct", &[REGISTER, key]);
             mask(rule, &bits.to_ne_bytes());
@@ -225,16 +279,22 @@ impl Test {
             Self::Translated => compare_bits(CT_STATUS, STATUS_DESTINATION_NAT, DIFFERS),
             Self::Untranslated => compare_bits(CT_STATUS, STATUS_DESTINATION_NAT, EQUALS),
             Self::First => compare_bits(CT_STATUS, STATUS_CONFIRMED, EQUALS),
+            Self::Assured => compare_bits(CT_STATUS, STATUS_ASSURED, DIFFERS),
+            Self::Unbound => {}
             Self::Tcp => has_protocol(rule, family, TCP),
             Self::Udp => has_protocol(rule, family, UDP),
-            Self::Opens | Self::Continues => {
-                let flags = [REGISTER, TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1];
-                of_numbers(rule, "payload", &flags);
-                mask(rule, &[SYN_AND_ACK]);
-                let opens = matches!(self, Self::Opens);
-                compare(rule, if opens { EQUALS } else { DIFFERS }, &[SYN]);
+            Self::Opens => compare_flags(rule, EQUALS, SYN),
+            Self::Continues => compare_flags(rule, DIFFERS, SYN),
+            Self::NotSynAck => compare_flags(rule, DIFFERS, SYN_AND_ACK),
+            Self::HopLimitNear(limit) => {
+                const FIRST_BITS: u8 = 0xe0;
+                let offset = if family == Family::Ip { 8 } else { 7 };
+                of_numbers(rule, "payload", &[REGISTER, NETWORK_HEADER, offset, 1]);
+                mask(rule, &[FIRST_BITS]);
+                compare(rule, EQUALS, &[limit & FIRST_BITS]);
             }
-            Self::In(set) => set.look_up(rule, family, None),
+            Self::In(set) => set.look_up(rule, family, Lookup::Present),
+            Self::NotIn(set) => set.look_up(rule, family, Lookup::Absent),
         }
     }
 }
@@ -254,6 +314,11 @@ impl Action {
         const KEY_ZONE: u32 = 17;
         match self {
             Self::Drop => verdict(rule, libc::NF_DROP),
+            Self::Return => verdict(rule, libc::NFT_RETURN),
+            Self::Count { set, .. } => {
+                set.count(rule, family);
+                verdict(rule, libc::NFT_RETURN);
+            }
             Self::Masquerade => of_numbers(rule, "masq", &[]),
             Self::KeepDestination => {
                 Field::DestinationAddress.load(rule, family, REGISTER);
@@ -262,7 +327,7 @@ impl Action {
             }
             Self::DestinationFrom(map) => {
                 const PORT_REGISTER: u16 = 5;
-                map.look_up(rule, family, Some(REGISTER));
+                map.look_up(rule, family, Lookup::Value);
                 let port = REGISTER + Field::DestinationAddress.type_and_size(family).1 / 4;
                 expression(rule, "nat", |nat| {
                     numbers(

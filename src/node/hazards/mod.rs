@@ -27,7 +27,7 @@ use crate::ownership::{Mode, Policy, Ranges, survey};
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::check::{Check, Findings};
 use node_ports::NodePorts;
-use services::Services;
+pub use services::Services;
 
 pub const NODE_ADDRESSES: Opt = Opt::new(
     "node_addresses",

@@ -17,6 +17,9 @@ use crate::kernel::own_table::Packet;
 use crate::kernel::tracked::Tracked;
 use crate::rollout::probe::{Protocol, Target};
 
+/// Tells a probe from a real client on whichever node it arrives. Systems start from 64, 128 or 255,
+/// and no path is long enough to bring the last down to this.
+pub const HOP_LIMIT: u8 = 191;
 /// So many start together, and then the servers get a moment.
 const BURST: usize = 128;
 const BETWEEN_BURSTS: Duration = Duration::from_millis(20);
@@ -160,6 +163,10 @@ fn bind(target: &Target, port: u16) -> io::Result<Socket> {
     };
     let domain = Domain::for_address(target.address);
     let socket = Socket::new(domain, kind.nonblocking(), None)?;
+    match target.address {
+        SocketAddr::V4(_) => socket.set_ttl_v4(HOP_LIMIT.into())?,
+        SocketAddr::V6(_) => socket.set_unicast_hops_v6(HOP_LIMIT.into())?,
+    }
     socket.bind(&SocketAddr::new(any, port).into())?;
     Ok(socket)
 }

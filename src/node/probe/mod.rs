@@ -15,7 +15,9 @@ use anyhow::Result;
 pub use crate::rollout::probe::parse_address as parse_target;
 use crate::rollout::probe::{AddressKind, Origin, Outcome, Pod, Probe, Probed, Protocol, Target};
 use crate::rollout::some_of;
+pub use connection::HOP_LIMIT;
 use pods::LivePod;
+pub use pods::addresses as pod_addresses;
 pub use rehearsal::rehearse;
 pub use trial::Trial;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::net::IpAddr;
 
 use anyhow::{Result, anyhow};
 
@@ -67,13 +68,22 @@ pub fn find(probes: &[Probe], earlier: Option<&Pod>, most: usize) -> Result<Vec<
     }
 }
 
+/// Of every pod that runs here. One that ends meanwhile is left out.
+pub fn addresses() -> Result<BTreeSet<IpAddr>> {
+    let others = namespace::others()?.into_iter();
+    let pods = others.filter_map(|(inode, pids)| namespace_of_pod(inode, &pids));
+    let here = pods.filter(|it| it.is_attached_here().unwrap_or(false));
+    Ok(here.flat_map(|it| it.addresses()).flatten().collect())
+}
+
+fn namespace_of_pod(inode: u64, pids: &[u32]) -> Option<Namespace> {
+    let mut in_pod = pids.iter().filter(|pid| is_in_pod(**pid));
+    in_pod.find_map(|pid| Namespace::of(*pid).filter(|found| found.inode == inode))
+}
+
 /// `None` for a namespace that is no pod of this node.
 fn inspect(inode: u64, pids: &[u32]) -> Result<Option<LivePod>> {
-    let namespace = pids
-        .iter()
-        .filter(|pid| is_in_pod(**pid))
-        .find_map(|pid| Namespace::of(*pid).filter(|it| it.inode == inode));
-    let Some(namespace) = namespace else {
+    let Some(namespace) = namespace_of_pod(inode, pids) else {
         return Ok(None);
     };
     // Not so the containers that a pod runs inside itself, or the pods of a node that is a container.

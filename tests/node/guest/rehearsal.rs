@@ -5,6 +5,7 @@ use unproxy::rollout::probe::AddressKind;
 use crate::probes::network::*;
 use crate::probes::rehearsal::{why_not, would_break};
 use crate::support::on_new_node;
+use crate::traffic::check_who_is_found;
 
 /// `ALL`, and one virtual service that is not kube-proxy's.
 const IN_IPVS: &str = "
@@ -49,4 +50,17 @@ fn what_only_ipvs_serves_would_break() {
         node.sh("ip link add kube-dummy-if type dummy");
         assert!(why_not(&all).starts_with("kube-router may serve"));
     });
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn the_clients_that_only_ipvs_serves_are_found() {
+    let sets = "
+        ipset create KUBE-CLUSTER-IP hash:ip,port
+        ipset create KUBE-6-CLUSTER-IP hash:ip,port family inet6
+        for it in 80,tcp:80 10,udp:53; do
+            ipset add KUBE-CLUSTER-IP 10.96.0.$it; ipset add KUBE-6-CLUSTER-IP fd00:96::$it
+        done";
+    let rules = format!("{IN_IPVS}{sets}");
+    on_new_node("nft", |node| check_who_is_found(node, &rules));
 }

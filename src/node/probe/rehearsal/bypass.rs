@@ -11,13 +11,12 @@ use crate::kernel::own_table::{
     Action, Chain, Field, Hook, Key, Packet, Set, Table, Temporary, Test,
 };
 use crate::model::Family;
+use crate::node::other_nat::AHEAD_OF_KUBE_PROXY;
 use crate::node::probe::connection::{self, Connection};
 use crate::node::probe::pods::LivePod;
 use crate::node::probe::rounds::{self, Errors};
 use crate::rollout::probe::{Origin, Probe};
 
-/// Just ahead of kube-proxy's nat chains. The first that binds a connection is the last to see it.
-pub const PRIORITY: i32 = -101;
 /// Ahead of conntrack, and of the raw table.
 const BEFORE_TRACKING: i32 = -301;
 /// A probe's conntrack entry outlives it. In the default zone, it would leave untranslated the next
@@ -135,7 +134,7 @@ fn table(family: Family) -> Table {
     let chains = |Entrance(hook, [tracked, untracked])| {
         [
             (BEFORE_TRACKING, tracked, Action::Zone(zone)),
-            (PRIORITY, tracked, Action::KeepDestination),
+            (AHEAD_OF_KUBE_PROXY, tracked, Action::KeepDestination),
             (BEFORE_TRACKING, untracked, Action::DoNotTrack),
         ]
         .map(|(priority, set, action)| Chain {
