@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils import run_state
+from ..plugin_utils import run_state, variables
 from ..plugin_utils.action import BinaryAction
 from ..plugin_utils.untrusted import Result
 
@@ -16,6 +16,7 @@ class ActionModule(BinaryAction):
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         machine = self.attempt(task_vars, {}).get("found", [{}])[0].get("machine")
-        found = machine and {"node": str(self._task.args["node"]), "machine": machine}
+        (node,) = variables.read(self, ["unproxy_node_name"], task_vars).values()
+        found = machine and {"node": str(node), "machine": machine}
         run_state.write(f"machine {task_vars['inventory_hostname']}", found)
         return {"changed": False}

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils import report_file, run_state, screen, tables, variables
+from ..plugin_utils import report_file, run_state, screen, tables
 from ..plugin_utils.untrusted import Result, TextAction
 
 
@@ -32,7 +32,7 @@ class ActionModule(TextAction):
             [{"report": name}], report | {"unfinished": unfinished}
         )
         lines += [*(f"Report: {path}" for path in paths), *problems]
-        return screen.closing(lines, bool(problems)) | {"warnings": variables.unknown(task_vars)}
+        return screen.closing(lines, bool(problems))
 
 
 def _without_module_output(result: Result) -> Result:

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils import screen, tables, variables
+from ..plugin_utils import screen, tables
 from ..plugin_utils.untrusted import Result, TextAction
 
 
@@ -19,4 +19,4 @@ class ActionModule(TextAction):
 
         nodes = map(results, task_vars["ansible_play_hosts_all"])
         table = tables.purges(nodes, bool(self._task.check_mode))
-        return screen.closing(table, False) | {"warnings": variables.unknown(task_vars)}
+        return screen.closing(table, False)

@@ -33,16 +33,10 @@ class ActionModule(TextAction):
     def act(self, task_vars: dict[str, Any]) -> Result:
         self._require_lockstep(task_vars)
         self._spare_a_rollout()
-        name, defaults = (
-            task_vars["inventory_hostname"],
-            variables.defaults_of(self._task.args["operation"]),
-        )
-        given = self._templar.template(
-            {key: task_vars[key] for key in defaults if key in task_vars}
-        )
-        given = defaults | {key: it for key, it in given.items() if it != task_vars.get("omit", ())}
+        name = task_vars["inventory_hostname"]
+        given = variables.read(self, variables.defaults_of(self._task.args["operation"]), task_vars)
         short = {key.removeprefix("unproxy_"): it for key, it in given.items()}
-        problems = report_file.problems(short["report"])
+        problems = [*variables.misspelt(task_vars), *report_file.problems(short["report"])]
         if (peer := short["probe_from"]) and peer not in task_vars["hostvars"]:
             problems.append(f"unproxy_probe_from: the inventory has no host {peer}")
         task_files: dict[str, list[str]] = {which: [] for which in TASK_FILES}
@@ -66,7 +60,7 @@ class ActionModule(TextAction):
         run_state.write_host(
             entry | {"settings": settings, "variables": given, "report": short["report"]}
         )
-        return {"changed": False, "warnings": variables.unknown(task_vars)}
+        return {"changed": False}
 
     def _require_lockstep(self, task_vars: dict[str, Any]) -> None:
         strategy = str(self._task.get_play().strategy)

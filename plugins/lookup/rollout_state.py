@@ -42,7 +42,7 @@ class LookupModule(LookupBase):
             case ["needs_peer", task, hosts, peer]:
                 return [bool(run_state.awaiting_peer(list(map(run_state.host, hosts)), task, peer))]
             case ["api_hosts", given]:
-                return [given] if given else _api_hosts(variables, cursor)
+                return [given] if given and given.strip() else _api_hosts(variables, cursor)
             case ["batches"]:
                 return (cursor.is_new_batch and run_state.read("batches")) or []
             case ["takes_part", which]:

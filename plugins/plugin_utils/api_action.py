@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from . import variables
 from .kept_binary import KeptBinaryAction
 from .untrusted import Result
 
@@ -33,10 +34,11 @@ class ApiAction(KeptBinaryAction):
 
     def _for_api_host(self, key: str, task_vars: dict[str, Any]) -> Any:
         """That host's value in the inventory, unless a play or a role's parameter overrides it."""
-        given, hostvars = self._task.args[key], task_vars["hostvars"]
+        name, hostvars = f"unproxy_{key}", task_vars["hostvars"]
+        given = variables.read(self, [name], task_vars)[name]
         if self._task.delegate_to not in hostvars:
             return given
         own, api_host = hostvars[task_vars["inventory_hostname"]], hostvars[self._task.delegate_to]
-        ours, theirs = own.get(f"unproxy_{key}"), api_host.get(f"unproxy_{key}")
+        ours, theirs = own.get(name), api_host.get(name)
         defaults = ("", f"{own.get('kube_config_dir')}/admin.conf")
-        return theirs if theirs is not None and given in (ours, *defaults) else given
+        return theirs if theirs and given in (ours, *defaults) else given

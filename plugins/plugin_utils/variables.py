@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ansible.module_utils.common.yaml import yaml_load
+from ansible.plugins.action import ActionBase
 
 SET_BY_US = ("unproxy_audit_result", "unproxy_batch_outcome")
 
@@ -20,6 +21,7 @@ def _defaults(role: Path) -> dict[str, Any]:
 
 
 DEFAULTS = {role.name: _defaults(role) for role in (Path(__file__).parents[2] / "roles").iterdir()}
+PLAIN_DEFAULTS = {name: default for role in DEFAULTS.values() for name, default in role.items()}
 
 
 def role_of(operation: str) -> str:
@@ -30,12 +32,25 @@ def defaults_of(operation: str) -> dict[str, Any]:
     return DEFAULTS["common"] | DEFAULTS["rollout"] | DEFAULTS.get(role_of(operation), {})
 
 
-def unknown(names: Iterable[str]) -> list[str]:
-    """A warning for each name that looks like one of ours, and is not."""
-    known = [name for role in DEFAULTS.values() for name in role]
+def read(action: ActionBase, names: Iterable[str], task_vars: dict[str, Any]) -> dict[str, Any]:
+    """The values in force. A blank one, as `-e NAME=$UNSET` gives, means the role's default."""
+    task, template = action._task, action._templar.template
+    defaults = task._role.get_default_vars(dep_chain=task.get_dep_chain())
+    values = {}
+    for name in names:
+        # Each by itself, since `omit` drops a key from its mapping.
+        value = template({name: task_vars.get(name)}).get(name)
+        is_blank = value is None or (isinstance(value, str) and not value.strip())
+        is_unset = is_blank or value == task_vars.get("omit", ())
+        values[name] = template(defaults.get(name, PLAIN_DEFAULTS[name])) if is_unset else value
+    return values
+
+
+def misspelt(names: Iterable[str]) -> list[str]:
+    """A line for each name that looks like one of ours, and is not."""
     return [
-        f"unproxy.kube has no variable {name}, so it has no effect. "
-        f"The nearest is {difflib.get_close_matches(name, known, cutoff=0)[0]}."
+        f"unproxy.kube has no variable {name} "
+        f"(the nearest is {difflib.get_close_matches(name, PLAIN_DEFAULTS, cutoff=0)[0]})"
         for name in names
-        if name.startswith("unproxy_") and name not in (*known, *SET_BY_US)
+        if name.startswith("unproxy_") and name not in (*PLAIN_DEFAULTS, *SET_BY_US)
     ]

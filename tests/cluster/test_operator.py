@@ -8,6 +8,7 @@ from lab import dataplane, tools
 from lab.api import path
 from lab.baseline import marks, unchanged
 from lab.runs import REMOVE, RESTORE, with_host_vars, yaml_file
+from plugins.plugin_utils.variables import defaults_of
 
 VERIFY = "unproxy.kube.verify"
 
@@ -49,17 +50,16 @@ def test_verify_compares_the_nodes_with_kube_proxy_or_without(cluster, play):
 
 def test_rehearse_does_not_recommend_going_on_where_no_probe_answers(cluster, play):
     cluster.install_replacement()
-    variables = {"unproxy_probe": "", "unproxy_probe_services": 0}
+    variables = {"unproxy_probe": [], "unproxy_probe_services": 0}
     said = play("unproxy.kube.rehearse", "--limit=node2", **variables)
     assert "No probe answers on node2, so do not go on" in said
     assert "remove --check" not in said
 
 
-def test_the_plan_says_what_is_in_force_and_names_a_misspelt_variable(cluster, play):
+def test_the_plan_says_what_is_in_force(cluster, play):
     cluster.install_replacement()
     before = yaml_file(cluster, {"debug": {}})
-    variables = {"unproxy_after_bach": "healthy.yml", "unproxy_before_batch": before}
-    inventory = cluster.inventory(unproxy_skip_checks="host_ports", **variables)
+    inventory = cluster.inventory(unproxy_skip_checks="host_ports", unproxy_before_batch=before)
     with_host_vars(inventory, node3={"unproxy_drain": True, "unproxy_pause": 5})
     said = play(REMOVE, "--check", "--diff", inventory=inventory)
     for line in [
@@ -68,11 +68,28 @@ def test_the_plan_says_what_is_in_force_and_names_a_misspelt_variable(cluster, p
         f"unproxy_before_batch: {before}\nunproxy_after_batch: none, so no health check",
         "Pause: 5 s on node3; none on node1, node2\n",
         "Drain: for up to 360 s on node3; none on node1, node2\nSkipped checks: host_ports\n",
-        "no variable unproxy_after_bach, so it has no effect. The nearest is unproxy_after_batch",
         "probe 10.96.0.10:53/UDP (default/dns)",
     ]:
         assert line in said
     assert re.search("^-.*KUBE-SERVICES", said, re.M)
+
+
+def test_a_misspelt_variable_is_refused_and_a_blank_one_has_its_default(cluster, play, tmp_path):
+    report = tmp_path / "report.json"
+    defaults = defaults_of("remove")
+    blank = dict.fromkeys(defaults, " ") | {"unproxy_backup": None, "unproxy_report": str(report)}
+    typo = {"unproxy_after_bach": "healthy.yml", "kube_vip_address": "192.0.2.1"}
+    with unchanged(cluster):
+        said = play(REMOVE, "--limit=node2", fails=True, **blank, **typo)
+    problem = "unproxy.kube has no variable unproxy_after_bach (the nearest is unproxy_after_batch)"
+    assert re.findall(r"\[settings\] node2: (.*)\. Correct", said) == [problem]
+    assert json.loads(report.read_text())["settings"] == defaults | {
+        "unproxy_kubeconfig": "",
+        "unproxy_node_name": "node2",
+        "unproxy_report": str(report),
+        "unproxy_service_cidrs": [],
+        "unproxy_shared_cidrs": ["192.0.2.1"],
+    }
 
 
 def test_the_outcome_reaches_the_report_and_every_kind_of_output(cluster, play, tmp_path):
@@ -122,6 +139,6 @@ def test_a_restore_tries_a_host_that_refuses_ssh_only_once(cluster, play, tmp_pa
     ssh.chmod(0o755)
     down = {"ansible_connection": "ssh", "ansible_ssh_executable": str(ssh)}
     down |= {"ansible_ssh_args": "-o ConnectionAttempts=100", "ansible_ssh_retries": 5}
-    said = play(RESTORE, inventory=with_host_vars(cluster.inventory(), node3=down))
+    said = play(RESTORE, fails=True, inventory=with_host_vars(cluster.inventory(), node3=down))
     assert "Not reached, so not verified: node3." in said
     assert (tmp_path / "ssh.log").read_text() == "connectionattempts 1\n"

@@ -16,14 +16,14 @@ from lab.replacements import WEB_SERVICE, config_map
 from lab.runs import REMOVE, RESTORE, SWITCH, killed_after_a_batch, kubectl, yaml_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/cluster"
-NO_PROBES = {"unproxy_probe": "", "unproxy_probe_services": 0}
+NO_PROBES = {"unproxy_probe": [], "unproxy_probe_services": 0}
 
 
 def test_no_probe_is_no_verdict(cluster, play):
     cluster.install(replacements.cilium())
     with unchanged(cluster):
         assert "[probe] node1, node2, node3: no probe" in play(REMOVE, fails=True, **NO_PROBES)
-        assert "[rehearsal] node2: " in play(REMOVE, "-eunproxy_probe=", fails=True)
+        assert "[rehearsal] node2: " in play(REMOVE, "-eunproxy_probe=[]", fails=True)
     said = play(REMOVE, "--limit=node2", unproxy_skip_checks="probe", **NO_PROBES)
     assert "node2: kube-proxy is off, purged, but NOT VERIFIED" in said
     assert "Services answer" not in said

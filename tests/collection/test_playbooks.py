@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from lab import nodes, tools
+from plugins.plugin_utils import variables
 
 RESET = ("ansible-playbook", "unproxy.kube.reset")
 AUDIT = ("ansible-playbook", "unproxy.kube.audit")
@@ -86,14 +87,25 @@ def test_a_running_kubelet_keeps_its_chains(node, ansible):
     assert "iptables-nft filter KUBE-FIREWALL -" in nodes.firewall(node)
 
 
+@pytest.mark.parametrize("core", tools.ANSIBLE_CORES)
+def test_a_misspelt_variable_is_refused_and_a_blank_one_has_its_default(lab, node, ansible, core):
+    before = nodes.firewall(node)
+    for playbook in (RESET, AUDIT):
+        said = ansible(*playbook, "-eunproxy_exclude_cidr=192.0.2.1", core=core, status=2)
+        assert "no variable unproxy_exclude_cidr (the nearest is unproxy_exclude_cidrs)" in said
+    assert nodes.firewall(node) == before
+    lab.inventory({"kube_node": ["node"]}, **dict.fromkeys(variables.PLAIN_DEFAULTS, ""))
+    assert table(ansible(*AUDIT, core=core))[0]["node"]["MODE"] == "iptables"
+    ansible(*RESET, core=core)
+    assert "iptables-nft filter KUBE-FIREWALL -" not in nodes.firewall(node)
+
+
 def test_kubesprays_group_variables_reach_the_modules(lab, node, ansible):
     """Bad values, since the module names each one before it changes anything."""
     names = ["kube_vip_address", "kube_service_addresses", "kube_service_addresses_ipv6"]
-    variables = {name: f"bad-{name}." for name in names} | {
-        "kube_proxy_exclude_cidrs": ["bad-list"]
-    }
+    given = {name: f"bad-{name}." for name in names} | {"kube_proxy_exclude_cidrs": ["bad-list"]}
     (lab.folder / "group_vars").mkdir()
-    (lab.folder / "group_vars/k8s_cluster.json").write_text(json.dumps(variables))
+    (lab.folder / "group_vars/k8s_cluster.json").write_text(json.dumps(given))
     said = ansible(*RESET, status=2)
     assert [name for name in names if f"bad-{name}." not in said] == []
     assert "bad-list" in said

@@ -1,4 +1,5 @@
 ---
+# Some types are raw, since Ansible would refuse a blank value. The modules check them.
 argument_specs:
   main:
     short_description: Show in one table what kube-proxy has on each node
@@ -9,11 +10,10 @@ argument_specs:
       - Also takes the ranges of the role C(unproxy.kube.common).
     options:
       unproxy_audit_keep_mode:
-        description: Count only what the other modes left.
-        type: str
-        choices: [none, iptables, ipvs, nftables]
+        description: With C(iptables), C(ipvs) or C(nftables), count only what the other modes left.
+        type: raw
         default: none
       unproxy_audit_kubelet:
         description: Count kubelet's chains too, as the role C(unproxy.kube.reset) would.
-        type: bool
+        type: raw
         default: false

@@ -1,15 +1,17 @@
 ---
+- name: Read the settings
+  unproxy.kube.role_settings:
+  register: _unproxy_settings
+  any_errors_fatal: true
+
 - name: Ask the host which machine it is
   unproxy.kube.audit_node:
-    node: "{{ unproxy_node_name | default(kube_override_hostname | default(inventory_hostname, true)) }}"
   become: true
 
 - name: Look at the cluster, if its API server answers # noqa: run-once[task]
   unproxy.kube.audit_cluster:
     attempt: "{{ ansible_loop.index0 }}"
     api_hosts: "{{ ansible_loop.length }}"
-    kubeconfig: "{{ unproxy_kubeconfig }}"
-    context: "{{ unproxy_context }}"
   loop: "{{ query('unproxy.kube.rollout_state', 'api_hosts', unproxy_api_host) }}"
   loop_control:
     loop_var: _unproxy_api
@@ -23,12 +25,12 @@
   vars:
     _unproxy_known: "{{ lookup('unproxy.kube.rollout_state', 'info_options') }}"
   unproxy.kube.kube_proxy_info:
-    keep_mode: "{{ unproxy_audit_keep_mode }}"
-    kubelet: "{{ unproxy_audit_kubelet }}"
-    exclude_cidrs: "{{ unproxy_exclude_cidrs }}"
-    shared_cidrs: "{{ unproxy_shared_cidrs }}"
-    service_cidrs: "{{ unproxy_service_cidrs }}"
-    saved_rules: "{{ unproxy_saved_rules }}"
+    keep_mode: "{{ _unproxy_settings.audit_keep_mode }}"
+    kubelet: "{{ _unproxy_settings.audit_kubelet }}"
+    exclude_cidrs: "{{ _unproxy_settings.exclude_cidrs }}"
+    shared_cidrs: "{{ _unproxy_settings.shared_cidrs }}"
+    service_cidrs: "{{ _unproxy_settings.service_cidrs }}"
+    saved_rules: "{{ _unproxy_settings.saved_rules }}"
     node_addresses: "{{ _unproxy_known.node_addresses | default(omit) }}"
     kubelet_version: "{{ _unproxy_known.kubelet_version | default(omit) }}"
     pod_cidrs: "{{ _unproxy_known.pod_cidrs | default(omit, true) }}"
@@ -37,5 +39,5 @@
 
 - name: What kube-proxy has on each node # noqa: run-once[task]
   unproxy.kube.audit_report:
-    report: "{{ unproxy_report }}"
+    report: "{{ _unproxy_settings.report }}"
   run_once: true

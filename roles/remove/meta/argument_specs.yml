@@ -1,4 +1,5 @@
 ---
+# Some types are raw, since Ansible would refuse a blank value. The modules check them.
 argument_specs:
   main:
     short_description: Take kube-proxy out of a live cluster, node by node
@@ -11,7 +12,7 @@ argument_specs:
     options: &options
       unproxy_backup:
         description: Save the objects first. Without that, nothing can be restored once they are deleted.
-        type: bool
+        type: raw
         default: true
   check:
     short_description: Only the checks

@@ -1,4 +1,5 @@
 ---
+# Some types are raw, since Ansible would refuse a blank value. The modules check them.
 argument_specs:
   main:
     short_description: Clean a node's network stack after kubeadm reset
@@ -10,5 +11,5 @@ argument_specs:
         description:
           - Also remove kubelet's chains, which is refused while kubelet runs.
           - Set it to false for a node that stays in a cluster.
-        type: bool
+        type: raw
         default: true

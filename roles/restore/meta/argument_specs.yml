@@ -11,7 +11,7 @@ argument_specs:
         description:
           - kube-proxy's image instead of the saved one.
           - By default, if the cluster was upgraded since, the saved image gets the API server's release.
-        type: str
+        type: raw
         default: ""
       unproxy_mode:
         description:

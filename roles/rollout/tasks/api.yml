@@ -10,8 +10,6 @@
     actors: "{{ _unproxy_actors | default(0) }}"
     attempt: "{{ ansible_loop.index0 }}"
     api_hosts: "{{ ansible_loop.length }}"
-    kubeconfig: "{{ unproxy_kubeconfig }}"
-    context: "{{ unproxy_context }}"
   loop: "{{ query('unproxy.kube.rollout_state', 'api_hosts', unproxy_api_host) }}"
   loop_control:
     loop_var: _unproxy_api
