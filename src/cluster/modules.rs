@@ -10,7 +10,6 @@ use super::checks::{Check, Findings, some_of};
 use super::fetch::Scope;
 use super::locking::{self, Lock};
 use super::objects::lease::Claim;
-use super::objects::{NODE, Object, node_addresses};
 use super::plans::restore::{self, Choice};
 use super::plans::switch::{Goal, Phase, Switch};
 use super::plans::{self, Names, Plan, Request};
@@ -209,7 +208,7 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
             false => plans::remove::plan(cluster, &request),
         }
     })?;
-    let judged = cluster.all(NODE).filter(|_| checks_replacement);
+    let judged = cluster.nodes().filter(|_| checks_replacement);
     if restores {
         let mode = mode.map(|it| restore::mode(&cluster, Some(it)));
         let mode = mode.transpose()?.flatten();
@@ -335,7 +334,7 @@ fn describe(
 
     report.set("api_service", cluster.api_address()?);
     let address_of = |name: &&str| {
-        let primary = *node_addresses(cluster.node(name)?).first()?;
+        let primary = *cluster.node(name)?.primary_addresses().first()?;
         Some(((*name).to_owned(), primary))
     };
     let named = request.nodes.iter().flatten();

@@ -1,9 +1,8 @@
 //! Each operation's one list of checks, for its module and its playbook alike. What keeps a plan
 //! from being made at all, such as another owner, is refused in `plans`.
 
-use serde_json::Value;
-
 use super::checks::{Check, Findings, hazards, replacement};
+use super::objects::Node;
 use super::plans::Plan;
 use super::plans::switch::{Phase, Switch};
 use super::server::Needs;
@@ -22,9 +21,9 @@ pub fn needs(operation: Operation) -> Needs {
 /// The nodes that are about to depend on the replacement, and have not skipped its check.
 #[derive(Default)]
 pub struct Dependants<'a> {
-    pub on_present_agents: Vec<&'a Value>,
+    pub on_present_agents: Vec<&'a Node>,
     /// A stale agent there is yet to be restarted.
-    pub on_restarted_agents: Vec<&'a Value>,
+    pub on_restarted_agents: Vec<&'a Node>,
     /// Whether the caller puts kube-proxy back on a node that fails.
     pub may_roll_back: bool,
 }
@@ -59,7 +58,7 @@ pub fn switch(cluster: &Snapshot, switch: &Switch, plan: &mut Plan) {
     }
 }
 
-pub fn restore(cluster: &Snapshot, nodes: &[&Value], mode: Option<Mode>, plan: &mut Plan) {
+pub fn restore(cluster: &Snapshot, nodes: &[&Node], mode: Option<Mode>, plan: &mut Plan) {
     if !plan.steps.is_empty() {
         replacement::check_restore(cluster, nodes, mode, &mut plan.findings);
     }

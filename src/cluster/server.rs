@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde_json::Value;
 
-use super::api::Api;
-use super::fetch::{self, Scope};
-use super::objects::{Kind, Target};
-use super::plans::Names;
+use super::api::{Api, Query};
+use super::fetch::{self, Scope, pods};
+use super::objects::rollout::Revision;
+use super::objects::{CONTROLLER_REVISION, NAMESPACE, NODE, Node, ObjectRef, Pod};
 use super::services::{self, Endpoints};
 use super::snapshot::Snapshot;
 use crate::ansible::trace::timed;
@@ -32,17 +32,22 @@ pub trait Server {
     fn instant(&self) -> Instant;
     fn sleep(&self, duration: Duration);
 
-    fn get(&self, target: &Target) -> Result<Option<Value>>;
-    fn list(&self, kind: Kind, namespace: &str, labels: &str) -> Result<Vec<Value>>;
-    fn write(&self, target: &Target, change: &dyn Fn(Option<Value>) -> Result<Value>)
-    -> Result<()>;
-    fn patch(&self, target: &Target, patch: &Value) -> Result<()>;
-    fn delete(&self, target: &Target) -> Result<()>;
-    fn evict(&self, pod: &Target) -> Result<Option<String>>;
-    fn is_allowed(&self, verb: &str, target: &Target) -> Result<bool>;
+    fn get(&self, target: &ObjectRef) -> Result<Option<Value>>;
+    fn write(
+        &self,
+        target: &ObjectRef,
+        change: &dyn Fn(Option<Value>) -> Result<Value>,
+    ) -> Result<()>;
+    fn patch(&self, target: &ObjectRef, patch: &Value) -> Result<()>;
+    fn delete(&self, target: &ObjectRef) -> Result<()>;
+    fn evict(&self, pod: &ObjectRef) -> Result<Option<String>>;
+    fn is_allowed(&self, verb: &str, target: &ObjectRef) -> Result<bool>;
     fn objection_to(&self, collection: &str, object: &Value) -> Result<Option<String>>;
 
-    fn pods(&self, namespace: &str, labels: &str, nodes: &Names) -> Result<Vec<Value>>;
+    fn node(&self, name: &str) -> Result<Option<Node>>;
+    fn pods(&self, filter: pods::Filter) -> Result<Vec<Pod>>;
+    /// Those in kube-system with these labels.
+    fn revisions(&self, labels: &str) -> Result<Vec<Revision>>;
     fn snapshot(&self, scope: &Scope, needs: Needs) -> Result<Snapshot>;
     fn sample(&self, choice: &Choice) -> Result<Sample>;
     /// Whether the Service has no endpoint for `node` now. In doubt it has, and its silence counts.
@@ -66,36 +71,31 @@ impl Server for Api {
         std::thread::sleep(duration);
     }
 
-    fn get(&self, target: &Target) -> Result<Option<Value>> {
+    fn get(&self, target: &ObjectRef) -> Result<Option<Value>> {
         self.get(target)
-    }
-
-    fn list(&self, kind: Kind, namespace: &str, labels: &str) -> Result<Vec<Value>> {
-        let selectors = [("labelSelector", labels)];
-        self.list(&kind.collection(namespace), &selectors, |_| {})
     }
 
     fn write(
         &self,
-        target: &Target,
+        target: &ObjectRef,
         change: &dyn Fn(Option<Value>) -> Result<Value>,
     ) -> Result<()> {
         self.write(target, change)
     }
 
-    fn patch(&self, target: &Target, patch: &Value) -> Result<()> {
+    fn patch(&self, target: &ObjectRef, patch: &Value) -> Result<()> {
         self.patch(target, patch)
     }
 
-    fn delete(&self, target: &Target) -> Result<()> {
+    fn delete(&self, target: &ObjectRef) -> Result<()> {
         self.delete(target)
     }
 
-    fn evict(&self, pod: &Target) -> Result<Option<String>> {
+    fn evict(&self, pod: &ObjectRef) -> Result<Option<String>> {
         self.evict(pod)
     }
 
-    fn is_allowed(&self, verb: &str, target: &Target) -> Result<bool> {
+    fn is_allowed(&self, verb: &str, target: &ObjectRef) -> Result<bool> {
         self.is_allowed(verb, target)
     }
 
@@ -103,8 +103,17 @@ impl Server for Api {
         self.objection_to(collection, object)
     }
 
-    fn pods(&self, namespace: &str, labels: &str, nodes: &Names) -> Result<Vec<Value>> {
-        fetch::pods::to_await(self, namespace, labels, nodes)
+    fn node(&self, name: &str) -> Result<Option<Node>> {
+        self.get(&NODE.named(name))
+    }
+
+    fn pods(&self, filter: pods::Filter) -> Result<Vec<Pod>> {
+        pods::list(self, filter)
+    }
+
+    fn revisions(&self, labels: &str) -> Result<Vec<Revision>> {
+        let path = CONTROLLER_REVISION.collection(Some(NAMESPACE));
+        self.list(&path, &Query::labelled(labels))
     }
 
     fn snapshot(&self, scope: &Scope, needs: Needs) -> Result<Snapshot> {

@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::objects::backup::{self, Backup};
 use super::objects::rollout::Rollout;
 use super::objects::{
-    CONFIG_MAP, Kind, NAMESPACE, NODE, Object, POD, SERVICE, Target, kubeadm, pod, scheduling,
+    ApiKind, CONFIG_MAP, NAMESPACE, NODE, Node, Object, ObjectRef, POD, Pod, PodSpec, SERVICE,
+    Service, kubeadm, pod_spec, scheduling,
 };
 use crate::model::release;
 use crate::ownership::Mode;
@@ -20,12 +21,16 @@ use crate::rollout::progress::Progress;
 pub struct Snapshot {
     pub version: String,
     /// What the kubeconfig's user may not list, of the kinds that only some checks read.
-    pub forbidden: BTreeSet<Kind>,
+    pub forbidden: BTreeSet<ApiKind>,
     /// The only nodes of which it has the status and the pods. `None` where it has those of all.
     pub batch: Option<BTreeSet<String>>,
     /// The paths of the lists that were read into it.
     pub listed: BTreeSet<String>,
-    objects: BTreeMap<Target, Value>,
+    nodes: BTreeMap<String, Node>,
+    pods: BTreeMap<ObjectRef, Pod>,
+    services: BTreeMap<ObjectRef, Service>,
+    /// Those of all other kinds.
+    objects: BTreeMap<ObjectRef, Value>,
 }
 
 impl Snapshot {
@@ -36,31 +41,72 @@ impl Snapshot {
         }
     }
 
-    pub fn insert(&mut self, target: Target, object: Value) {
+    pub fn insert(&mut self, target: ObjectRef, object: Value) {
+        debug_assert!(is_untyped(target.kind));
         self.objects.insert(target, object);
     }
 
-    #[cfg(test)]
-    pub fn remove(&mut self, target: &Target) {
-        self.objects.remove(target);
+    pub fn add_nodes(&mut self, nodes: impl IntoIterator<Item = Node>) {
+        (self.nodes).extend(nodes.into_iter().map(|it| (it.name().into(), it)));
     }
 
-    pub fn get(&self, target: &Target) -> Option<&Value> {
+    pub fn add_pods(&mut self, pods: impl IntoIterator<Item = Pod>) {
+        (self.pods).extend(pods.into_iter().map(|it| (it.target(), it)));
+    }
+
+    pub fn add_services(&mut self, services: impl IntoIterator<Item = Service>) {
+        (self.services).extend(services.into_iter().map(|it| (it.target(), it)));
+    }
+
+    pub fn get(&self, target: &ObjectRef) -> Option<&Value> {
+        debug_assert!(is_untyped(target.kind));
         self.objects.get(target)
     }
 
     /// Sorted by namespace and name.
-    pub fn all(&self, kind: Kind) -> impl Iterator<Item = &Value> {
-        let from_first = self.objects.range(kind.at("", "")..);
+    pub fn all(&self, kind: ApiKind) -> impl Iterator<Item = &Value> {
+        debug_assert!(is_untyped(kind));
+        let from_first = self.objects.range(kind.named("")..);
         from_first.map_while(move |(target, object)| (target.kind == kind).then_some(object))
     }
 
-    pub fn all_in<'a>(&'a self, kind: Kind, namespace: &'a str) -> impl Iterator<Item = &'a Value> {
+    pub fn all_in<'a>(
+        &'a self,
+        kind: ApiKind,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = &'a Value> {
         self.all(kind).filter(move |it| it.namespace() == namespace)
     }
 
-    pub fn node(&self, name: &str) -> Option<&Value> {
-        self.get(&NODE.at("", name))
+    /// Those of all workloads of a kind.
+    pub fn templates(&self, kind: ApiKind) -> impl Iterator<Item = PodSpec<'_>> {
+        self.all(kind).map(move |it| PodSpec::of(kind, it))
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    /// Of kube-system, and of the network plugins' namespaces if those were asked for.
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Pod> {
+        (self.pods()).filter(move |it| it.metadata.namespace == namespace)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.values()
+    }
+
+    /// The Services that kube-proxy serves.
+    pub fn proxied(&self) -> impl Iterator<Item = &Service> {
+        self.services().filter(|it| it.is_proxied())
     }
 
     pub fn config_map(&self, namespace: &str, name: &str) -> Option<&Value> {
@@ -87,36 +133,26 @@ impl Snapshot {
         }
     }
 
-    pub fn api_service(&self) -> Result<&Value> {
-        let found = self.get(&api_service());
-        found.with_context(|| format!("the cluster has no {}", api_service()))
-    }
-
     pub fn api_address(&self) -> Result<SocketAddr> {
-        let service = self.api_service()?;
-        let port = service
-            .at("/spec/ports/0/port")
-            .as_u64()
-            .unwrap_or_default();
-        Ok(SocketAddr::new(
-            service.text("/spec/clusterIP").parse()?,
-            port as u16,
-        ))
+        let found = self.services.get(&api_service());
+        let address = found.and_then(|service| {
+            let port = service.spec.ports.first()?.port;
+            Some(SocketAddr::new(service.cluster_addresses().next()?, port))
+        });
+        address.with_context(|| format!("the cluster has no {}", api_service()))
     }
 
-    /// How far the rollout is on a node. Labels mean nothing to a DaemonSet without our node affinity,
-    /// such as one that an upgrade has put back.
-    pub fn progress(&self, rollout: Rollout, node: &Value) -> Progress {
-        rollout.progress(
-            node,
-            self.daemon_set().is_none_or(|it| rollout.has_affinity(it)),
-        )
+    /// How far the rollout is on a node.
+    pub fn progress(&self, rollout: Rollout, node: &Node) -> Progress {
+        rollout.progress(node, self.daemon_set())
     }
 
     /// kube-proxy's release, or where its image does not tell, the API server's.
     pub fn proxy_minor(&self) -> u32 {
-        let image = self.daemon_set().map(|it| it.text(&pod::image_pointer(it)));
-        let own = image.and_then(pod::image_release);
+        let image = self
+            .daemon_set()
+            .map(|it| it.text(&pod_spec::image_pointer(it)));
+        let own = image.and_then(pod_spec::image_release);
         own.or(release(&self.version)).map_or(0, |it| it.1)
     }
 
@@ -124,18 +160,38 @@ impl Snapshot {
         config.mode_in(self.proxy_minor())
     }
 
-    pub fn pods_of<'a>(&'a self, daemon_set: &'a str) -> impl Iterator<Item = &'a Value> {
-        let pods = self.all_in(POD, NAMESPACE);
-        pods.filter(move |it| pod::belongs_to(it, daemon_set))
+    pub fn pods_of<'a>(&'a self, daemon_set: &'a str) -> impl Iterator<Item = &'a Pod> {
+        (self.pods_in(NAMESPACE)).filter(move |it| it.belongs_to(daemon_set))
     }
 
     /// The nodes on which a DaemonSet wants a pod.
-    pub fn nodes_of<'a>(&'a self, daemon_set: &'a Value) -> impl Iterator<Item = &'a Value> {
-        let nodes = self.all(NODE);
-        nodes.filter(move |node| scheduling::runs_on(daemon_set, node))
+    pub fn nodes_of<'a>(&'a self, daemon_set: &'a Value) -> impl Iterator<Item = &'a Node> {
+        (self.nodes()).filter(move |node| scheduling::runs_on(daemon_set, node))
     }
 }
 
-pub fn api_service() -> Target {
+fn is_untyped(kind: ApiKind) -> bool {
+    ![NODE, POD, SERVICE].contains(&kind)
+}
+
+pub fn api_service() -> ObjectRef {
     SERVICE.at("default", "kubernetes")
+}
+
+#[cfg(test)]
+impl Snapshot {
+    /// As if the API server had sent it.
+    pub fn put(&mut self, kind: ApiKind, object: &Value) {
+        use serde::Deserialize;
+        match kind {
+            NODE => self.add_nodes([Node::deserialize(object).unwrap()]),
+            POD => self.add_pods([Pod::deserialize(object).unwrap().slimmed()]),
+            SERVICE => self.add_services([Service::deserialize(object).unwrap()]),
+            _ => self.insert(kind.of(object), object.clone()),
+        }
+    }
+
+    pub fn remove(&mut self, target: &ObjectRef) {
+        self.objects.remove(target);
+    }
 }

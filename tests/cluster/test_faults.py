@@ -174,7 +174,7 @@ def test_lists_are_read_to_their_last_page_even_if_one_expires(cluster, remove):
     expiries = [error(410)]
 
     def rule(request):
-        if "/nodes?" in request.url and not request.url.endswith("continue=") and expiries:
+        if "/nodes?" in request.url and "continue=" in request.url and expiries:
             return expiries.pop()
         return request.forward(request.url.replace("limit=500", "limit=1"))
 

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use http::Method;
-use serde_json::Value;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
-use super::fields::Fields;
-use super::{Api, JSON, MOST_CONFLICTS, Reading};
-use crate::cluster::objects::Object;
+use super::{Api, JSON, MOST_CONFLICTS};
 
 /// A server that cannot leave out the rest sends whole objects.
 const METADATA: &str =
@@ -14,67 +14,82 @@ const METADATA: &str =
 
 #[derive(Default)]
 pub struct Query<'a> {
-    pub selectors: &'a [(&'a str, &'a str)],
-    /// As `Fields::new` takes them. By default all.
-    pub fields: &'a [&'a str],
+    pub labels: Option<&'a str>,
+    /// A field, and the value that it must have.
+    pub field: Option<(&'a str, &'a str)>,
     pub only_metadata: bool,
 }
 
+#[derive(Deserialize)]
+struct Page<T> {
+    #[serde(default)]
+    metadata: ListMeta,
+    items: Option<Vec<T>>,
+}
+
+impl<'a> Query<'a> {
+    pub fn labelled(labels: &'a str) -> Self {
+        Self {
+            labels: Some(labels),
+            ..Self::default()
+        }
+    }
+}
+
 impl Api {
-    /// All fields of all items, each passed through `slim`.
-    pub fn list(
-        &self,
-        path: &str,
-        selectors: &[(&str, &str)],
-        slim: fn(&mut Value),
-    ) -> Result<Vec<Value>> {
-        let query = Query {
-            selectors,
-            ..Query::default()
-        };
-        self.select(path, &query, |mut item| {
-            slim(&mut item);
-            Some(item)
-        })
+    /// Empty where the server has no such resource.
+    pub fn list<T: DeserializeOwned>(&self, path: &str, query: &Query) -> Result<Vec<T>> {
+        self.select(path, query, Some)
     }
 
-    /// What `keep` makes of each item. Empty where the server has no such resource.
-    pub fn select(
+    /// What `keep` makes of each item.
+    pub fn select<T: DeserializeOwned>(
         &self,
         path: &str,
         query: &Query,
-        keep: impl Fn(Value) -> Option<Value>,
-    ) -> Result<Vec<Value>> {
+        keep: impl Fn(T) -> Option<T>,
+    ) -> Result<Vec<T>> {
         let (accept, limit) = match query.only_metadata {
             true => (METADATA, "500"),
             false => (JSON, "100"),
         };
-        let fields = Fields::new(query.fields).in_page();
-        let reading = Reading { accept, fields };
-        let (mut items, mut next, mut restarts) = (Vec::new(), String::new(), 0);
+        let field = query.field.map(equals);
+        let (mut items, mut next, mut restarts) = (Vec::new(), None::<String>, 0);
         loop {
+            let parameters = [
+                ("labelSelector", query.labels),
+                ("fieldSelector", field.as_deref()),
+                ("limit", Some(limit)),
+                ("continue", next.as_deref()),
+            ];
             let url = form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(query.selectors)
-                .extend_pairs([("limit", limit), ("continue", &next)])
+                .extend_pairs(parameters.iter().filter_map(|it| Some((it.0, it.1?))))
                 .finish();
             let url = format!("{path}?{url}");
-            let reply = self.exchange(self.patience, Method::GET, &url, None, &reading)?;
+            let reply = self.exchange(self.patience, Method::GET, &url, None, accept)?;
             if reply.status == 410 && restarts < MOST_CONFLICTS {
                 // The server no longer has the moment that the earlier pages were from.
-                (items, next, restarts) = (Vec::new(), String::new(), restarts + 1);
+                (items, next, restarts) = (Vec::new(), None, restarts + 1);
                 continue;
             }
-            if reply.status == 404 && next.is_empty() {
+            if reply.status == 404 && next.is_none() {
                 return Ok(items);
             }
-            let mut page = reply.success()?;
-            if let Value::Array(found) = page["items"].take() {
-                items.extend(found.into_iter().filter_map(&keep));
-            }
-            next = page.text("/metadata/continue").to_owned();
-            if next.is_empty() {
+            let page: Page<T> = reply.success()?;
+            items.extend(page.items.into_iter().flatten().filter_map(&keep));
+            next = page.metadata.continue_.filter(|token| !token.is_empty());
+            if next.is_none() {
                 return Ok(items);
             }
         }
     }
+}
+
+/// A Node's name may come from an inventory, and hold any character.
+fn equals((field, value): (&str, &str)) -> String {
+    let escaped = value
+        .replace('\\', r"\\")
+        .replace(',', r"\,")
+        .replace('=', r"\=");
+    format!("{field}={escaped}")
 }

@@ -1,7 +1,6 @@
 //! A blocking client for untyped objects, with retries and paging. It knows nothing of kube-proxy.
 
 mod connect;
-mod fields;
 mod list;
 
 use std::cell::Cell;
@@ -10,15 +9,15 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::Method;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
-use super::objects::{Object, Target};
+use super::objects::{Object, ObjectRef};
 use crate::ansible::trace;
-use fields::Fields;
 pub use list::Query;
 
 const JSON: &str = "application/json";
@@ -70,27 +69,30 @@ impl fmt::Display for Unreachable {
     }
 }
 
-/// How a successful reply is asked for and parsed.
-struct Reading<'a> {
-    accept: &'a str,
-    fields: Fields<'a>,
-}
-
-struct Reply {
+struct Response {
     status: u16,
     retry_after: Option<Duration>,
-    body: Value,
+    body: Vec<u8>,
     request: String,
 }
 
-impl Reply {
-    fn success(self) -> Result<Value> {
-        let said = self.body["message"].as_str().unwrap_or("no reason given");
+impl Response {
+    /// The Status that a failure comes with. Null if it has none.
+    fn failure(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    fn success<T: DeserializeOwned>(self) -> Result<T> {
         let (status, request) = (self.status, &self.request);
+        if matches!(status, 200..=299) {
+            let foreign = || format!("the reply to {request} is not a Kubernetes API server's");
+            ensure!(self.body.trim_ascii_start().starts_with(b"{"), foreign());
+            return serde_json::from_slice(&self.body).with_context(foreign);
+        }
+        let failure = self.failure();
+        let said = failure["message"].as_str().unwrap_or("no reason given");
         let answered = || format!("the API server answered {status} to {request}: {said}");
         match status {
-            200..=299 if self.body.is_object() => Ok(self.body),
-            200..=299 => bail!("the reply to {request} is not a Kubernetes API server's"),
             401 => bail!(
                 "the API server does not accept the kubeconfig's credentials (401); \
                  its certificate or token may have expired, or be another cluster's"
@@ -101,7 +103,7 @@ impl Reply {
         }
     }
 
-    fn unless_missing(self) -> Result<Option<Value>> {
+    fn unless_missing<T: DeserializeOwned>(self) -> Result<Option<T>> {
         match self.status {
             404 => Ok(None),
             _ => self.success().map(Some),
@@ -140,12 +142,12 @@ impl Api {
     }
 
     pub fn version(&self) -> Result<String> {
-        let reply = self.request(Method::GET, "/version", None)?.success()?;
+        let reply: Value = self.request(Method::GET, "/version", None)?.success()?;
         let version = reply["gitVersion"].as_str().map(str::to_owned);
         version.with_context(|| format!("{} is not a Kubernetes API server", self.server))
     }
 
-    pub fn get(&self, target: &Target) -> Result<Option<Value>> {
+    pub fn get<T: DeserializeOwned>(&self, target: &ObjectRef) -> Result<Option<T>> {
         self.request(Method::GET, &target.path(), None)?
             .unless_missing()
     }
@@ -153,12 +155,12 @@ impl Api {
     /// Makes the object what `change` makes of the current one, again if another writer came between.
     pub fn write(
         &self,
-        target: &Target,
+        target: &ObjectRef,
         change: &dyn Fn(Option<Value>) -> Result<Value>,
     ) -> Result<()> {
         let mut conflicts = 0;
         loop {
-            let current = self.get(target)?;
+            let current: Option<Value> = self.get(target)?;
             let wanted = change(current.clone())?;
             let reply = match current {
                 Some(current) if current == wanted => return Ok(()),
@@ -167,16 +169,16 @@ impl Api {
             };
             conflicts += 1;
             if reply.status != 409 || conflicts == MOST_CONFLICTS {
-                return reply.success().map(drop);
+                return reply.success::<IgnoredAny>().map(drop);
             }
             sleep(Duration::from_millis(50) * conflicts);
         }
     }
 
     /// A merge patch. An object that is gone needs none.
-    pub fn patch(&self, target: &Target, patch: &Value) -> Result<()> {
+    pub fn patch(&self, target: &ObjectRef, patch: &Value) -> Result<()> {
         let reply = self.request(Method::PATCH, &target.path(), Some(patch))?;
-        reply.unless_missing().map(drop)
+        reply.unless_missing::<IgnoredAny>().map(drop)
     }
 
     /// The server's reason, if it would refuse to create this. Nothing is stored.
@@ -185,37 +187,38 @@ impl Api {
         let reply = self.request(Method::POST, &path, Some(object))?;
         match reply.status {
             // These say nothing of the object. A 500 that lasts is a webhook that is down.
-            ..=399 | 401 | 429 | 502.. => reply.success().map(|_| None),
-            _ => Ok(Some(reply.body.text("/message").to_owned())),
+            ..=399 | 401 | 429 | 502.. => reply.success::<IgnoredAny>().map(|_| None),
+            _ => Ok(Some(reply.failure().text("/message").to_owned())),
         }
     }
 
     /// Returns the server's reason where a disruption budget forbids it for now, or where the
     /// pod's namespace is being deleted, which ends it too.
-    pub fn evict(&self, pod: &Target) -> Result<Option<String>> {
+    pub fn evict(&self, pod: &ObjectRef) -> Result<Option<String>> {
         let metadata = json!({"name": pod.name, "namespace": pod.namespace});
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
         let path = format!("{}/eviction", pod.path());
-        let reply = self.request_within(Duration::ZERO, Method::POST, &path, Some(&eviction))?;
-        let is_terminating = reply.body.text("/details/causes/0/reason") == "NamespaceTerminating";
+        let reply = self.exchange(Duration::ZERO, Method::POST, &path, Some(&eviction), JSON)?;
+        let failure = reply.failure();
+        let is_terminating = failure.text("/details/causes/0/reason") == "NamespaceTerminating";
         if is_terminating || matches!(reply.status, 429 | 500..) {
-            let cause = reply.body.text("/details/causes/0/message");
+            let cause = failure.text("/details/causes/0/message");
             return Ok(Some(
-                format!("{} {cause}", reply.body.text("/message"))
+                format!("{} {cause}", failure.text("/message"))
                     .trim()
                     .into(),
             ));
         }
-        reply.unless_missing().map(|_| None)
+        reply.unless_missing::<IgnoredAny>().map(|_| None)
     }
 
-    pub fn delete(&self, target: &Target) -> Result<()> {
+    pub fn delete(&self, target: &ObjectRef) -> Result<()> {
         let options = json!({"propagationPolicy": "Background"});
         let reply = self.request(Method::DELETE, &target.path(), Some(&options))?;
-        reply.unless_missing().map(drop)
+        reply.unless_missing::<IgnoredAny>().map(drop)
     }
 
-    pub fn is_allowed(&self, verb: &str, target: &Target) -> Result<bool> {
+    pub fn is_allowed(&self, verb: &str, target: &ObjectRef) -> Result<bool> {
         let mut parts = target.kind.plural.split('/');
         let review = json!({
             "apiVersion": "authorization.k8s.io/v1",
@@ -231,26 +234,12 @@ impl Api {
             }},
         });
         let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-        let reply = self.request(Method::POST, path, Some(&review))?.success()?;
+        let reply: Value = self.request(Method::POST, path, Some(&review))?.success()?;
         Ok(reply["status"]["allowed"] == true)
     }
 
-    fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Reply> {
-        self.request_within(self.patience, method, path, body)
-    }
-
-    fn request_within(
-        &self,
-        patience: Duration,
-        method: Method,
-        path: &str,
-        body: Option<&Value>,
-    ) -> Result<Reply> {
-        let whole = Reading {
-            accept: JSON,
-            fields: Fields::default(),
-        };
-        self.exchange(patience, method, path, body, &whole)
+    fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response> {
+        self.exchange(self.patience, method, path, body, JSON)
     }
 
     /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
@@ -260,14 +249,14 @@ impl Api {
         method: Method,
         path: &str,
         body: Option<&Value>,
-        reading: &Reading,
-    ) -> Result<Reply> {
+        accept: &str,
+    ) -> Result<Response> {
         let deadline = Instant::now() + patience;
         let mut pause = Duration::from_millis(100);
         loop {
             let outcome = self.runtime.block_on(async {
                 let reply =
-                    tokio::time::timeout(REQUEST_TIMEOUT, self.send(&method, path, body, reading));
+                    tokio::time::timeout(REQUEST_TIMEOUT, self.send(&method, path, body, accept));
                 let late = |_| Err(anyhow!("no reply in {} s", REQUEST_TIMEOUT.as_secs()));
                 reply.await.unwrap_or_else(late)
             });
@@ -302,8 +291,8 @@ impl Api {
         method: &Method,
         path: &str,
         body: Option<&Value>,
-        reading: &Reading<'_>,
-    ) -> Result<Reply> {
+        accept: &str,
+    ) -> Result<Response> {
         let content_type = match *method {
             Method::PATCH => "application/merge-patch+json",
             _ => JSON,
@@ -312,7 +301,7 @@ impl Api {
         let request = http::Request::builder()
             .method(method)
             .uri(path)
-            .header("accept", reading.accept)
+            .header("accept", accept)
             .header("content-type", content_type)
             .header("user-agent", concat!("unproxy/", env!("CARGO_PKG_VERSION")))
             .body(bytes.into())?;
@@ -320,10 +309,6 @@ impl Api {
         let response = self.client.send(request).await.map_err(explained)?;
         let (head, body) = response.into_parts();
         let bytes = body.collect_bytes().await.map_err(explained)?;
-        let parsed = match head.status.is_success() {
-            true => reading.fields.parse(&bytes),
-            false => serde_json::from_slice(&bytes),
-        };
         if let Some(date) = head.headers.get("date")
             && let Ok(date) = DateTimeParser::new().parse_timestamp(date)
         {
@@ -331,12 +316,12 @@ impl Api {
             self.clock_offset.set(offset);
         }
         let retry_after = head.headers.get("retry-after");
-        Ok(Reply {
+        Ok(Response {
             status: head.status.as_u16(),
             retry_after: retry_after
                 .and_then(|seconds| seconds.to_str().ok()?.parse().ok())
                 .map(Duration::from_secs),
-            body: parsed.unwrap_or_default(),
+            body: bytes.into(),
             request: format!("{method} {}", path.split('?').next().unwrap_or(path)),
         })
     }

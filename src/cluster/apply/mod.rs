@@ -14,7 +14,7 @@ use super::checks::{Check, some_of};
 use super::locking;
 use super::objects::lease::Claim;
 use super::objects::rollout::{self, SWITCH};
-use super::objects::{NODE, Object, Target};
+use super::objects::{NODE, Object, ObjectRef};
 use super::plans::{Names, Plan, Pods, Step};
 use super::server::Server;
 use crate::ansible::{Report, sample, trace};
@@ -187,7 +187,7 @@ impl Executor<'_> {
     }
 
     fn patch_node(&self, node: &str, patch: &Value) -> Result<Failures> {
-        match self.server.patch(&NODE.at("", node), patch) {
+        match self.server.patch(&NODE.named(node), patch) {
             Err(error) if !error.is::<Unreachable>() => {
                 let failure = Failure::Request(format!("cannot label Node {node}: {error:#}"));
                 Ok([(node.to_owned(), failure)].into())
@@ -196,7 +196,7 @@ impl Executor<'_> {
         }
     }
 
-    fn await_deletion(&self, target: &Target) -> Result<()> {
+    fn await_deletion(&self, target: &ObjectRef) -> Result<()> {
         let start = self.server.instant();
         while self.awaits_deletions
             && let Some(object) = self.server.get(target)?

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::{Executor, Failure, Failures};
 use crate::cluster::checks::replacement::StalePod;
+use crate::cluster::fetch::pods::Filter;
 use crate::cluster::objects::rollout::{REVISION, Rollout};
-use crate::cluster::objects::{CONTROLLER_REVISION, NAMESPACE, NODE, Object, POD, kubeadm, pod};
+use crate::cluster::objects::{NAMESPACE, Node, Object, POD, Pod, kubeadm};
 use crate::cluster::plans::{Names, Pods};
 
 /// What each node is still waiting for.
@@ -36,8 +37,8 @@ impl Executor<'_> {
                         failed.extend(self.patch_node(&node, patch)?);
                     }
                 } else if self.server.instant() - start > BEFORE_ASKING_THE_NODES {
-                    let found = self.server.get(&NODE.at("", &node))?;
-                    if !found.as_ref().is_some_and(Object::is_ready) {
+                    let found = self.server.node(&node)?;
+                    if !found.as_ref().is_some_and(Node::is_ready) {
                         late.remove(&node);
                         let down = Failure::Pods(format!("Node {node} is not Ready"));
                         failed.extend(found.map(|_| (node, down)));
@@ -64,7 +65,7 @@ impl Executor<'_> {
     ) -> Result<Failures> {
         let labels = selector(&self.server.get(&kubeadm::daemon_set())?.unwrap_or_default());
         self.await_nodes(nodes, self.wait_timeout, then, |nodes| {
-            let pods = self.server.pods(NAMESPACE, &labels, nodes)?;
+            let pods = self.server.pods(in_system(&labels, Some(nodes)))?;
             Ok(laggards(&pods, daemon_set, nodes, until))
         })
     }
@@ -72,61 +73,63 @@ impl Executor<'_> {
     pub(super) fn keep_pods(&self) -> Result<()> {
         let own = self.server.get(&kubeadm::daemon_set())?.unwrap_or_default();
         let labels = selector(&own);
-        let revisions = self.server.list(CONTROLLER_REVISION, NAMESPACE, &labels)?;
-        let pods = self.server.pods(NAMESPACE, &labels, &Names::new())?;
+        let revisions = self.server.revisions(&labels)?;
+        let pods = self.server.pods(in_system(&labels, None))?;
         let (revision, pods) = Rollout::pods_to_keep(&own, &revisions, &pods).unwrap_or_default();
         let patch = json!({"metadata": {"labels": {REVISION: revision}}});
         pods.iter().try_for_each(|kept| {
             self.heartbeat()?;
-            self.server.patch(&POD.in_system(kept.name()), &patch)
+            self.server.patch(&kept.target(), &patch)
         })
     }
 
     /// As `kubectl drain`, it waits only for the pods that it first listed. Some of their successors
     /// tolerate the cordon, and come back to the node.
     pub(super) fn evict(&self, nodes: &Names, timeout: Duration) -> Result<Failures> {
-        let target = |pod: &Value| POD.at(pod.namespace(), pod.name());
         let listed = self.to_evict(nodes)?;
-        let uids: BTreeSet<_> = listed.iter().map(|it| it.text("/metadata/uid")).collect();
-        let lost = |bare: &Value| {
+        let uids: BTreeSet<_> = listed.iter().map(|it| &it.metadata.uid).collect();
+        let lost = |bare: &Pod| {
             let why = format!(
                 "the drain would lose {} for good, since no controller owns it; delete it first",
-                target(bare)
+                bare.target()
             );
-            (pod::node(bare).to_owned(), Failure::Pods(why))
+            Some((bare.spec.node.clone()?, Failure::Pods(why)))
         };
-        let bare = listed.iter().filter(|it| pod::controller(it).is_none());
-        let bare: Failures = bare.map(lost).collect();
+        let bare = listed
+            .iter()
+            .filter(|it| it.metadata.controller().is_none());
+        let bare: Failures = bare.filter_map(lost).collect();
         if !bare.is_empty() {
             return Ok(bare);
         }
         self.await_nodes(nodes.clone(), timeout, None, |occupied| {
             let mut left = Obstacles::new();
             let still_there = self.to_evict(occupied)?.into_iter();
-            for held in still_there.filter(|it| uids.contains(it.text("/metadata/uid"))) {
+            for held in still_there.filter(|it| uids.contains(&it.metadata.uid)) {
                 self.heartbeat()?;
-                let reason = match held.at("/metadata/deletionTimestamp").is_null() {
-                    true => self.server.evict(&target(&held))?,
-                    false => None,
+                let reason = match held.is_ending() {
+                    true => None,
+                    false => self.server.evict(&held.target())?,
                 };
                 let reason = reason.unwrap_or("it has not ended".into());
-                left.insert(
-                    pod::node(&held).to_owned(),
-                    format!("the drain is held up by {}: {reason}", target(&held)),
-                );
+                let why = format!("the drain is held up by {}: {reason}", held.target());
+                left.extend(held.spec.node.map(|node| (node, why)));
             }
             Ok(left)
         })
     }
 
     /// Each node's by themselves: the cluster has far more pods than these.
-    fn to_evict(&self, nodes: &Names) -> Result<Vec<Value>> {
+    fn to_evict(&self, nodes: &Names) -> Result<Vec<Pod>> {
         let mut pods = Vec::new();
         for node in nodes {
             self.heartbeat()?;
-            pods.extend(self.server.pods("", "", &[node.clone()].into())?);
+            pods.extend(self.server.pods(Filter {
+                nodes: Some(&[node.clone()].into()),
+                ..Filter::default()
+            })?);
         }
-        pods.retain(pod::is_to_evict);
+        pods.retain(Pod::is_to_evict);
         Ok(pods)
     }
 
@@ -142,11 +145,23 @@ impl Executor<'_> {
         self.await_nodes(all, self.wait_timeout, None, |waiting| {
             let mut late = Obstacles::new();
             for ((namespace, daemon_set), nodes) in &nodes_of {
-                let pods = self.server.pods(namespace, "", nodes)?;
+                let pods = self.server.pods(Filter {
+                    namespace: Some(namespace),
+                    labels: None,
+                    nodes: Some(nodes),
+                })?;
                 late.extend(laggards(&pods, daemon_set, &(nodes & waiting), Pods::Ready));
             }
             Ok(late)
         })
+    }
+}
+
+fn in_system<'a>(labels: &'a str, nodes: Option<&'a Names>) -> Filter<'a> {
+    Filter {
+        namespace: Some(NAMESPACE),
+        labels: Some(labels),
+        nodes,
     }
 }
 
@@ -159,19 +174,21 @@ fn selector(daemon_set: &Value) -> String {
     labels.join(",")
 }
 
-fn laggards(pods: &[Value], daemon_set: &str, nodes: &Names, until: Pods) -> Obstacles {
+fn laggards(pods: &[Pod], daemon_set: &str, nodes: &Names, until: Pods) -> Obstacles {
     let mut by_node: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for own in pods.iter().filter(|it| pod::belongs_to(it, daemon_set)) {
-        by_node.entry(pod::node(own)).or_default().push(own);
+    for own in pods.iter().filter(|it| it.belongs_to(daemon_set)) {
+        by_node.entry(own.node()).or_default().push(own);
     }
     let obstacle = |node: &String| {
-        let pods = by_node.get(node.as_str()).map_or(&[][..], Vec::as_slice);
+        let pods = by_node
+            .get(&Some(node.as_str()))
+            .map_or(&[][..], Vec::as_slice);
         let why = match until {
             Pods::Gone if pods.is_empty() => return None,
             Pods::Gone => format!("{daemon_set} still has a pod on {node}; see to kubelet there"),
-            Pods::Ready if pods.iter().any(|it| pod::is_serving(it)) => return None,
+            Pods::Ready if pods.iter().any(|pod| pod.is_serving()) => return None,
             Pods::Ready => {
-                let trouble = pods.first().map_or("no pod", |it| pod::trouble(it));
+                let trouble = pods.first().map_or("no pod", |pod| pod.trouble());
                 format!("{daemon_set} is not Ready on {node} ({trouble}); see its log")
             }
         };

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::program::Program;
 use super::{Check, Findings};
-use crate::cluster::objects::{KUBE_PROXY, Object, kubeadm, pod};
+use crate::cluster::objects::{KUBE_PROXY, Object, PodSpec, kubeadm, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 use crate::proxy_config::KEY;
 
@@ -51,9 +51,8 @@ pub fn check_removal(cluster: &Snapshot, findings: &mut Findings) {
 }
 
 fn program<'a>(cluster: &'a Snapshot, daemon_set: &'a Value) -> Program<'a> {
-    let position = pod::proxy_container(daemon_set).unwrap_or_default();
-    let container = &pod::spec(daemon_set)["containers"][position];
-    Program::of(cluster, daemon_set, container)
+    let container = daemon_set.at(&pod_spec::proxy_pointer(daemon_set));
+    Program::of(cluster, PodSpec::of_daemon_set(daemon_set), container)
 }
 
 /// The volume that holds a file of the container, and the file's path inside it.
@@ -64,7 +63,7 @@ fn volume_of<'a>(proxy: Program<'a>, file: &str) -> Option<(&'a Value, String)> 
         Some((mount, rest.ok()?))
     });
     let (mount, rest) = holders.min_by_key(|it| it.1.components().count())?;
-    let mut volumes = pod::spec(proxy.workload).items("/volumes").iter();
+    let mut volumes = proxy.pod.fields.items("/volumes").iter();
     let volume = volumes.find(|it| it["name"] == mount["name"])?;
     let inner = Path::new(mount.text("/subPath")).join(rest);
     Some((volume, inner.to_str()?.trim_end_matches('/').into()))
@@ -81,16 +80,16 @@ fn holds_the_config(volume: &Value, file: &str) -> bool {
 }
 
 fn is_filled_from_the_config(daemon_set: &Value, volume: &Value) -> bool {
-    let spec = pod::spec(daemon_set);
+    let spec = pod_spec::template(daemon_set);
     let volumes = spec.items("/volumes").iter();
     let mut sources = volumes.filter(|it| it.text("/configMap/name") == KUBE_PROXY);
     let mounts = |container: &Value, volume: &Value| {
         let mut mounts = container.items("/volumeMounts").iter();
-        mounts.any(|it| it["name"] == volume["name"])
+        mounts.any(|mount| mount["name"] == volume["name"])
     };
     let copies = |source| {
         let mut containers = spec.items("/initContainers").iter();
-        containers.any(|it| mounts(it, source) && mounts(it, volume))
+        containers.any(|container| mounts(container, source) && mounts(container, volume))
     };
     volume["emptyDir"].is_object() && sources.any(copies)
 }

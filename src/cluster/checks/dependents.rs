@@ -2,32 +2,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
-
+use crate::cluster::objects::pod_spec::Borrowed;
 use crate::cluster::objects::{
-    DAEMON_SET, DEPLOYMENT, KUBE_PROXY, Kind, NAMESPACE, Object, POD, STATEFUL_SET, Target,
-    kubeadm, pod,
+    DAEMON_SET, DEPLOYMENT, KUBE_PROXY, NAMESPACE, Object, ObjectRef, POD, STATEFUL_SET, kubeadm,
 };
 use crate::cluster::snapshot::Snapshot;
 
 /// The objects that must stay, each with its users.
-pub fn find(cluster: &Snapshot) -> BTreeMap<Target, BTreeSet<String>> {
+pub fn find(cluster: &Snapshot) -> BTreeMap<ObjectRef, BTreeSet<String>> {
     let mut users: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for kind in [DAEMON_SET, DEPLOYMENT, STATEFUL_SET, POD] {
-        for object in cluster.all_in(kind, NAMESPACE) {
-            let user = user(kind, object);
-            if user == format!("DaemonSet {KUBE_PROXY}") || pod::has_ended(object) {
-                continue;
-            }
-            let mut used = Vec::new();
-            if pod::config_maps(object).contains(&KUBE_PROXY) {
-                used.push(kubeadm::config_map());
-            }
-            if pod::spec(object)["serviceAccountName"] == KUBE_PROXY {
-                used.extend([kubeadm::account(), kubeadm::binding()]);
-            }
-            for target in used {
-                users.entry(target).or_default().insert(user.clone());
+    let templates = [DAEMON_SET, DEPLOYMENT, STATEFUL_SET].map(|kind| cluster.templates(kind));
+    let workloads = (templates.into_iter().flatten())
+        .filter(|it| it.namespace == NAMESPACE)
+        .map(|it| ((it.kind.name, it.name), Borrowed::by(it.fields)));
+    // A pod goes by the name of what made it.
+    let live = cluster.pods_in(NAMESPACE).filter(|it| !it.has_ended());
+    let pods = live.map(|pod| match pod.metadata.controller() {
+        Some(owner) => ((&*owner.kind, &*owner.name), pod.spec.borrowed),
+        None => ((POD.name, pod.name()), pod.spec.borrowed),
+    });
+    for ((kind, name), borrowed) in workloads.chain(pods) {
+        for (target, is_used) in [
+            (kubeadm::config_map(), borrowed.config_map),
+            (kubeadm::account(), borrowed.account),
+            (kubeadm::binding(), borrowed.account),
+        ] {
+            if is_used && (kind, name) != (DAEMON_SET.name, KUBE_PROXY) {
+                let user = format!("{kind} {name}");
+                users.entry(target).or_default().insert(user);
             }
         }
     }
@@ -39,12 +41,4 @@ pub fn find(cluster: &Snapshot) -> BTreeMap<Target, BTreeSet<String>> {
         }
     }
     users
-}
-
-/// A pod goes by the name of what made it.
-fn user(kind: Kind, object: &Value) -> String {
-    match pod::controller(object).filter(|_| kind == POD) {
-        Some(owner) => format!("{} {}", owner.text("/kind"), owner.text("/name")),
-        None => format!("{} {}", kind.name, object.name()),
-    }
 }

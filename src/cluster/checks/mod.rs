@@ -8,15 +8,14 @@ pub mod owner;
 mod program;
 pub mod replacement;
 pub mod scheduling;
-pub mod service;
 pub mod version;
 
-use super::objects::Kind;
+use super::objects::ApiKind;
 use super::snapshot::Snapshot;
 pub use crate::rollout::check::{Check, Findings};
 pub use crate::rollout::some_of;
 
-fn warn_if_forbidden(cluster: &Snapshot, kind: Kind, unchecked: &str, findings: &mut Findings) {
+fn warn_if_forbidden(cluster: &Snapshot, kind: ApiKind, unchecked: &str, findings: &mut Findings) {
     if cluster.forbidden.contains(&kind) {
         findings.warn(format!(
             "the kubeconfig's user may not read all {}, so it was not checked {unchecked}",

@@ -1,31 +1,31 @@
 //! How a container's program is started: its flags and its variables, as kubelet resolves them.
 
+use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::cluster::objects::{CONFIG_MAP, Object, Target, pod};
+use crate::cluster::objects::{CONFIG_MAP, Object, ObjectRef, PodSpec, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 
 #[derive(Clone, Copy)]
 pub struct Program<'a> {
     cluster: &'a Snapshot,
-    /// A pod, or what makes pods.
-    pub workload: &'a Value,
+    pub pod: PodSpec<'a>,
     pub container: &'a Value,
 }
 
-/// A value, and since when it has stood where it stands. Times are RFC 3339 in UTC, so they sort
-/// as text. The time is empty for what is in the pod template, which no pod can be behind unseen.
+/// A value, and since when it has stood where it stands.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setting {
     pub value: String,
-    pub since: String,
+    /// `None` for what is in the pod template, which no pod can be behind unseen.
+    pub since: Option<Timestamp>,
 }
 
 impl Setting {
     pub fn fixed(value: impl Into<String>) -> Self {
         Self {
             value: value.into(),
-            since: String::new(),
+            since: None,
         }
     }
 
@@ -43,23 +43,28 @@ impl Setting {
 pub struct Unreadable(pub String);
 
 impl<'a> Program<'a> {
-    pub fn all_of(cluster: &'a Snapshot, workload: &'a Value) -> impl Iterator<Item = Self> {
-        let spec = pod::spec(workload);
-        let containers = spec.items("/initContainers").iter();
-        let containers = containers.chain(spec.items("/containers"));
-        containers.map(move |container| Self::of(cluster, workload, container))
+    pub fn all_of(cluster: &'a Snapshot, pod: PodSpec<'a>) -> impl Iterator<Item = Self> {
+        pod_spec::containers(pod.fields).map(move |container| Self::of(cluster, pod, container))
     }
 
-    pub fn of(cluster: &'a Snapshot, workload: &'a Value, container: &'a Value) -> Self {
+    pub fn of(cluster: &'a Snapshot, pod: PodSpec<'a>, container: &'a Value) -> Self {
         Self {
             cluster,
-            workload,
+            pod,
             container,
         }
     }
 
     pub fn name(self) -> &'a str {
         self.container.text("/name")
+    }
+
+    /// How a message names it.
+    pub fn describe(self) -> String {
+        match pod_spec::has_container(self.pod.fields, self.name()) {
+            true => self.pod.holder().to_string(),
+            false => format!("init container {} of {}", self.name(), self.pod.holder()),
+        }
     }
 
     /// The last value of a flag that takes one.
@@ -77,7 +82,7 @@ impl<'a> Program<'a> {
     /// A boolean flag never takes the next word as its value.
     pub fn switch(self, name: &str) -> Option<bool> {
         let given = self.words().filter_map(|word| value_of(word, name)).last();
-        given.map(|value| value.is_none_or(|it| is_true(&self.expand(it))))
+        given.map(|value| value.is_none_or(|word| is_true(&self.expand(word))))
     }
 
     pub fn variable(self, name: &str) -> Result<Option<Setting>, Unreadable> {
@@ -110,18 +115,18 @@ impl<'a> Program<'a> {
     }
 
     /// The ConfigMap that is mounted as this folder.
-    pub fn mounted_at(self, folder: &str) -> Option<Target> {
+    pub fn mounted_at(self, folder: &str) -> Option<ObjectRef> {
         let folder = folder.trim_end_matches('/');
         let mut mounts = self.container.items("/volumeMounts").iter();
         let mount = mounts.rfind(|it| it.text("/mountPath").trim_end_matches('/') == folder)?;
-        let mut volumes = pod::spec(self.workload).items("/volumes").iter();
+        let mut volumes = self.pod.fields.items("/volumes").iter();
         let volume = volumes.find(|it| it["name"] == mount["name"])?;
         let name = volume.at("/configMap/name").as_str()?;
-        Some(CONFIG_MAP.at(self.workload.namespace(), name))
+        Some(CONFIG_MAP.at(self.pod.namespace, name))
     }
 
     fn key_of(self, source: &Value, key: &str) -> Result<Option<Setting>, Unreadable> {
-        let target = CONFIG_MAP.at(self.workload.namespace(), source.text("/name"));
+        let target = CONFIG_MAP.at(self.pod.namespace, source.text("/name"));
         match self.cluster.get(&target) {
             Some(found) => Ok(Setting::in_field(found, &["data", key])),
             None if source["optional"] == true => Ok(None),
@@ -167,7 +172,7 @@ impl<'a> Program<'a> {
 }
 
 impl Unreadable {
-    pub fn missing(cluster: &Snapshot, target: &Target) -> Self {
+    pub fn missing(cluster: &Snapshot, target: &ObjectRef) -> Self {
         Self(match cluster.forbidden.contains(&target.kind) {
             true => format!("the kubeconfig's user may not get {target}"),
             false => format!("{target} does not exist"),
@@ -194,17 +199,16 @@ pub fn is_true(word: &str) -> bool {
 }
 
 /// When the writer of a field last changed the object.
-pub fn last_written(object: &Value, field: &[&str]) -> String {
+pub fn last_written(object: &Value, field: &[&str]) -> Option<Timestamp> {
     let owns = |entry: &&Value| {
         let mut keys = field.iter().map(|key| format!("f:{key}"));
         keys.try_fold(&entry["fieldsV1"], |fields, key| fields.get(key))
             .is_some()
     };
     let writers = object.items("/metadata/managedFields").iter().filter(owns);
-    let latest = writers.map(|entry| entry.text("/time")).max();
-    latest
-        .unwrap_or(object.text("/metadata/creationTimestamp"))
-        .to_owned()
+    let times = writers.filter_map(|entry| entry.text("/time").parse().ok());
+    let created = object.text("/metadata/creationTimestamp").parse().ok();
+    times.max().or(created)
 }
 
 #[cfg(test)]
@@ -226,9 +230,11 @@ mod tests {
                 Some(false),
             ),
         ] {
-            let pod = json!({"spec": {"containers": [{"args": args, "env": env}]}});
+            let pod = json!({"containers": [{"args": args, "env": env}]});
+            let daemon_set = json!({"spec": {"template": {"spec": pod}}});
+            let pod = PodSpec::of_daemon_set(&daemon_set);
             let cluster = Snapshot::default();
-            let program = Program::all_of(&cluster, &pod).next().unwrap();
+            let program = Program::all_of(&cluster, pod).next().unwrap();
             assert_eq!(program.flag("url").unwrap(), value, "{args}");
             assert_eq!(program.switch("on"), switch, "{args}");
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Check, Findings, some_of};
 use crate::cluster::objects::rollout::{INTERIM, REMOVAL, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{KUBE_PROXY, NAMESPACE, Object, pod};
+use crate::cluster::objects::{KUBE_PROXY, NAMESPACE, Node, Object, Pod};
 use crate::cluster::snapshot::Snapshot;
 
 pub fn without_our_edits(daemon_set: &Value) -> Value {
@@ -18,14 +18,14 @@ pub fn without_our_edits(daemon_set: &Value) -> Value {
 }
 
 /// A NoSchedule taint spares the pod that runs, and keeps out its successor.
-pub fn check(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {
+pub fn check(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
     let Some(daemon_set) = cluster.daemon_set().map(without_our_edits) else {
         return;
     };
     let pods = cluster.pods_of(KUBE_PROXY).chain(cluster.pods_of(INTERIM));
-    let staying = pods.filter(|it| it.at("/metadata/deletionTimestamp").is_null());
-    let running: BTreeSet<_> = staying.map(pod::node).collect();
-    let is_stranded = |it: &&&Value| running.contains(it.name()) && !runs_on(&daemon_set, it);
+    let staying = pods.filter(|it| !it.is_ending());
+    let running: BTreeSet<_> = staying.filter_map(Pod::node).collect();
+    let is_stranded = |node: &&&Node| running.contains(node.name()) && !runs_on(&daemon_set, node);
     let stranded = some_of(nodes.iter().filter(is_stranded).map(|it| it.name()));
     if !stranded.is_empty() {
         findings.refuse(

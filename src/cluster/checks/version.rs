@@ -1,16 +1,15 @@
 //! Does this release of kube-proxy fit the cluster, and the mode?
 
-use serde_json::Value;
-
 use super::{Check, Findings, some_of};
-use crate::cluster::objects::{Object, pod};
+use crate::cluster::objects::{Node, pod_spec};
 use crate::model::release;
+use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 
 const CHECK: Check = Check::Version;
 
 fn minor_of(image: &str, findings: &mut Findings) -> Option<u32> {
-    let found = pod::image_release(image);
+    let found = pod_spec::image_release(image);
     if found.is_none() {
         findings.warn(format!(
             "the tag of {image} names no release, so kube-proxy's version was not checked"
@@ -36,48 +35,47 @@ pub fn check_image(image: &str, server: &str, findings: &mut Findings) {
 }
 
 pub fn check_mode(
-    mode: &str,
+    mode: Mode,
     image: &str,
     config: &ProxyConfig,
-    nodes: &[&Value],
+    nodes: &[&Node],
     findings: &mut Findings,
 ) {
     let gate = config.feature_gate("NFTablesProxyMode");
     let ipvs_gate = config.feature_gate("KubeProxyIPVS");
     match (mode, minor_of(image, findings)) {
-        ("nftables", Some(..29)) => findings.refuse(
+        (Mode::Nftables, Some(..29)) => findings.refuse(
             CHECK,
             format!("{image} has no nftables mode"),
             "Upgrade the cluster to 1.31 or later",
         ),
-        ("nftables", Some(minor @ 29..33)) if !gate.unwrap_or(minor >= 31) => findings.refuse(
+        (Mode::Nftables, Some(minor @ 29..33)) if !gate.unwrap_or(minor >= 31) => findings.refuse(
             CHECK,
             format!("nftables mode is behind a feature gate that is off in {image}"),
             "Set featureGates.NFTablesProxyMode: true in unproxy_proxy_config, or upgrade",
         ),
         // As KEP-5495 plans it.
-        ("ipvs", Some(43..)) => findings.refuse(
+        (Mode::Ipvs, Some(43..)) => findings.refuse(
             CHECK,
             format!("{image} has no IPVS mode"),
             "Use nftables mode",
         ),
-        ("ipvs", Some(minor @ 37..)) if !ipvs_gate.unwrap_or(minor < 40) => findings.refuse(
+        (Mode::Ipvs, Some(minor @ 37..)) if !ipvs_gate.unwrap_or(minor < 40) => findings.refuse(
             CHECK,
             format!("IPVS mode is behind a feature gate that is off in {image}"),
             "Set featureGates.KubeProxyIPVS: true in unproxy_proxy_config, or use nftables mode",
         ),
-        ("ipvs", Some(35..)) => findings.warn("IPVS mode is deprecated since Kubernetes 1.35"),
+        (Mode::Ipvs, Some(35..)) => findings.warn("IPVS mode is deprecated since Kubernetes 1.35"),
         _ => {}
     }
-    let is_too_old = |node: &&&Value| {
-        release(node.text("/status/nodeInfo/kernelVersion")).is_some_and(|it| it < (5, 13))
-    };
+    let is_too_old =
+        |node: &&&Node| release(&node.info().kernel_version).is_some_and(|kernel| kernel < (5, 13));
     let old: Vec<_> = nodes
         .iter()
         .filter(is_too_old)
         .map(|it| it.name())
         .collect();
-    if mode == "nftables" && !old.is_empty() {
+    if mode == Mode::Nftables && !old.is_empty() {
         findings.refuse(
             CHECK,
             format!(
@@ -108,7 +106,7 @@ mod tests {
                 format!("kind: KubeProxyConfiguration\nfeatureGates: {{KubeProxyIPVS: {gate}}}");
             let (config, mut findings) = (ProxyConfig::parse(&text).unwrap(), Findings::default());
             let image = format!("kube-proxy:v1.{minor}.0");
-            check_mode("ipvs", &image, &config, &[], &mut findings);
+            check_mode(Mode::Ipvs, &image, &config, &[], &mut findings);
             let found = (findings.refusals.len(), findings.warnings.len());
             assert_eq!(found, (refusals, warnings), "{image} {gate}");
         }

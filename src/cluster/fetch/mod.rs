@@ -1,20 +1,17 @@
-//! Filling a snapshot from the API server. Of Nodes, pods and Services it holds only the fields
-//! that `nodes`, `pods` and `services` name.
+//! Filling a snapshot from the API server.
 
 mod neighbours;
-mod nodes;
 pub mod pods;
-mod services;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::api::Api;
+use super::api::{Api, Query};
 use super::objects::{
-    DAEMON_SET, DEPLOYMENT, Kind, NAMESPACE, NODE, Object, POD, SERVICE, STATEFUL_SET, Target,
-    backup, kubeadm, rollout, scheduling,
+    ApiKind, DAEMON_SET, DEPLOYMENT, NAMESPACE, NODE, ObjectRef, POD, SERVICE, STATEFUL_SET,
+    Service, backup, kubeadm, rollout, scheduling,
 };
 use super::snapshot::{self, Snapshot};
 pub use neighbours::{hazards, replacements};
@@ -40,24 +37,39 @@ pub fn snapshot(api: &Api, scope: &Scope) -> Result<Snapshot> {
         backup::target(),
         rollout::interim_config_map(),
         rollout::interim_daemon_set(),
-        snapshot::api_service(),
     ];
     for target in kubeadm::addon().chain(others) {
         one(api, &mut cluster, target)?;
     }
+    cluster.add_services(api.get::<Service>(&snapshot::api_service())?);
     cluster.batch = scope.narrowed(cluster.daemon_set()).cloned();
-    if let Some(batch) = &cluster.batch {
-        let named = nodes::named(api, batch)?;
-        insert(&mut cluster, NODE, named);
+    let nodes = |query: &Query| api.list(&NODE.collection(None), query);
+    if let Some(batch) = cluster.batch.clone() {
         if matches!(scope, Scope::BatchAndLabels(_)) {
-            insert(&mut cluster, NODE, nodes::labels(api)?);
-            insert(&mut cluster, POD, pods::loose(api)?);
+            cluster.add_nodes(nodes(&Query {
+                only_metadata: true,
+                ..Query::default()
+            })?);
+            // The DaemonSet controller gives that label to every pod that it makes.
+            let loose = pods::Filter {
+                namespace: Some(NAMESPACE),
+                labels: Some("!pod-template-generation"),
+                nodes: None,
+            };
+            cluster.add_pods(pods::list(api, loose)?);
+        }
+        // As lists of one, so that they need the same permission as all.
+        for name in &batch {
+            cluster.add_nodes(nodes(&Query {
+                field: Some(("metadata.name", name)),
+                ..Query::default()
+            })?);
         }
     } else {
-        insert(&mut cluster, NODE, nodes::all(api)?);
+        cluster.add_nodes(nodes(&Query::default())?);
     }
     for kind in [POD, DAEMON_SET, DEPLOYMENT, STATEFUL_SET] {
-        all(api, &mut cluster, kind, NAMESPACE)?;
+        all(api, &mut cluster, kind, Some(NAMESPACE))?;
     }
     Ok(cluster)
 }
@@ -79,7 +91,7 @@ impl Scope {
     }
 }
 
-fn one(api: &Api, cluster: &mut Snapshot, target: Target) -> Result<()> {
+fn one(api: &Api, cluster: &mut Snapshot, target: ObjectRef) -> Result<()> {
     if cluster.get(&target).is_none()
         && let Some(object) = api.get(&target)?
     {
@@ -88,44 +100,31 @@ fn one(api: &Api, cluster: &mut Snapshot, target: Target) -> Result<()> {
     Ok(())
 }
 
-/// In a namespace, or with an empty one, in the cluster. Several checks may ask for the same.
-fn all(api: &Api, cluster: &mut Snapshot, kind: Kind, namespace: &str) -> Result<()> {
+/// In a namespace, or in the cluster. Several checks may ask for the same.
+fn all(api: &Api, cluster: &mut Snapshot, kind: ApiKind, namespace: Option<&str>) -> Result<()> {
     let path = kind.collection(namespace);
-    if !cluster.listed.contains(&path) {
-        let found = match kind {
-            POD => pods::for_snapshot(api, namespace, cluster.batch.as_ref())?,
-            SERVICE => services::all(api)?,
-            _ => api.list(&path, &[], |_| {})?,
-        };
-        insert(cluster, kind, found);
-        cluster.listed.insert(path);
+    if cluster.listed.contains(&path) {
+        return Ok(());
     }
-    Ok(())
-}
-
-/// What the snapshot has already is whole, and stays.
-fn insert(cluster: &mut Snapshot, kind: Kind, objects: Vec<Value>) {
-    for object in objects {
-        let target = kind.at(object.namespace(), object.name());
-        if cluster.get(&target).is_none() {
-            cluster.insert(target, object);
+    match kind {
+        POD => {
+            let filter = pods::Filter {
+                namespace,
+                labels: None,
+                nodes: cluster.batch.as_ref(),
+            };
+            cluster.add_pods(pods::list(api, filter)?);
+        }
+        SERVICE => cluster.add_services(api.list(&path, &Query::default())?),
+        _ => {
+            for object in api.list(&path, &Query::default())? {
+                // An item of a list lacks its kind, which a backup needs.
+                if cluster.get(&kind.of(&object)).is_none() {
+                    cluster.insert(kind.of(&object), object);
+                }
+            }
         }
     }
-}
-
-/// Of the list at `pointer`, if there is one.
-fn retain(object: &mut Value, pointer: &str, wanted: impl Fn(&Value) -> bool) {
-    if let Some(Value::Array(items)) = object.pointer_mut(pointer) {
-        items.retain(wanted);
-        items.shrink_to_fit();
-    }
-}
-
-/// A field selector. A Node's name may come from an inventory, and hold any character.
-fn equals(field: &str, value: &str) -> String {
-    let escaped = value
-        .replace('\\', r"\\")
-        .replace(',', r"\,")
-        .replace('=', r"\=");
-    format!("{field}={escaped}")
+    cluster.listed.insert(path);
+    Ok(())
 }

@@ -5,28 +5,23 @@ use anyhow::Result;
 use super::{all, one};
 use crate::cluster::api::{Api, Forbidden};
 use crate::cluster::checks::hazards::{balancers, dns, monitoring};
-use crate::cluster::checks::replacement::{self, calico, cilium, workloads};
-use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, Object, POD, SERVICE};
+use crate::cluster::checks::replacement::{self, calico};
+use crate::cluster::objects::{ApiKind, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Object, POD, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
 /// Adds the network plugins' agents, wherever they live, with their pods and settings, and the
 /// Services that they must serve.
 pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
-    all(api, cluster, DAEMON_SET, "")?;
+    all(api, cluster, DAEMON_SET, None)?;
     let agents: Vec<_> = replacement::agents(cluster)
-        .map(|agent| (agent.product.name, agent.daemon_set.namespace().to_owned()))
+        .map(|agent| (agent.product, agent.daemon_set.namespace().to_owned()))
         .collect();
     for (product, namespace) in &agents {
-        all(api, cluster, POD, namespace)?;
-        all(api, cluster, DEPLOYMENT, namespace)?;
-        let settings: &[_] = match *product {
-            name if name == cilium::PRODUCT.name => &cilium::NODE_CONFIGS,
-            name if name == calico::PRODUCT.name => &[calico::FELIX, calico::INSTALLATION],
-            _ => &[],
-        };
-        settings
-            .iter()
-            .try_for_each(|it| all(api, cluster, *it, ""))?;
+        all(api, cluster, POD, Some(namespace))?;
+        all(api, cluster, DEPLOYMENT, Some(namespace))?;
+        for kind in product.settings {
+            all(api, cluster, *kind, None)?;
+        }
     }
     let wanted: Vec<_> = replacement::agents(cluster)
         .flat_map(|agent| agent.config_maps())
@@ -35,18 +30,11 @@ pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
         let outcome = one(api, cluster, target);
         unless_forbidden(cluster, CONFIG_MAP, outcome)?;
     }
-    // Only then: elsewhere Calico's own API server answers for that group, and it may be down.
-    let uses_v3 = replacement::agents(cluster)
-        .any(|agent| agent.is(&calico::PRODUCT) && calico::felix_kind(&agent) == calico::FELIX_V3);
-    if uses_v3 {
-        all_if_allowed(api, cluster, calico::FELIX_V3)?;
-    }
-    if (agents.iter()).any(|it| [cilium::PRODUCT.name, calico::PRODUCT.name].contains(&it.0)) {
-        all_if_allowed(api, cluster, workloads::RUNTIME_CLASS)?;
-        all_if_allowed(api, cluster, workloads::WEBHOOKS)?;
-    }
-    if !agents.is_empty() {
-        all_if_allowed(api, cluster, SERVICE)?;
+    let wanted: Vec<_> = replacement::agents(cluster)
+        .flat_map(|agent| (agent.product.optional_kinds)(&agent))
+        .collect();
+    for kind in wanted.into_iter().chain(agents.first().map(|_| SERVICE)) {
+        all_if_allowed(api, cluster, kind)?;
     }
     Ok(())
 }
@@ -70,13 +58,13 @@ pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
     Ok(())
 }
 
-fn all_if_allowed(api: &Api, cluster: &mut Snapshot, kind: Kind) -> Result<()> {
-    let outcome = all(api, cluster, kind, "");
+fn all_if_allowed(api: &Api, cluster: &mut Snapshot, kind: ApiKind) -> Result<()> {
+    let outcome = all(api, cluster, kind, None);
     unless_forbidden(cluster, kind, outcome)
 }
 
 /// A user who may not read something is told what was not checked. Any other failure is one.
-fn unless_forbidden(cluster: &mut Snapshot, kind: Kind, outcome: Result<()>) -> Result<()> {
+fn unless_forbidden(cluster: &mut Snapshot, kind: ApiKind, outcome: Result<()>) -> Result<()> {
     if outcome.as_ref().is_err_and(|it| it.is::<Forbidden>()) {
         cluster.forbidden.insert(kind);
         return Ok(());

@@ -7,17 +7,17 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{CONFIG_MAP, NAMESPACE, Object, Target, as_manifest, kubeadm, rollout, take};
+use super::{CONFIG_MAP, NAMESPACE, Object, ObjectRef, as_manifest, kubeadm, rollout, take};
 
 const FORMAT: &str = "1";
 const OBJECTS: &str = "objects.json";
 
-pub fn target() -> Target {
+pub fn target() -> ObjectRef {
     CONFIG_MAP.in_system("kube-proxy-backup")
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Backup(BTreeMap<Target, Value>);
+pub struct Backup(BTreeMap<ObjectRef, Value>);
 
 impl Backup {
     /// Empty where there is no ConfigMap. One that cannot be read is an error, so it is never overwritten.
@@ -27,8 +27,8 @@ impl Backup {
     }
 
     /// The live objects as they were before any rollout.
-    pub fn of(live: impl Fn(&Target) -> Option<Value>) -> Self {
-        let saved = |target: Target| {
+    pub fn of(live: impl Fn(&ObjectRef) -> Option<Value>) -> Self {
+        let saved = |target: ObjectRef| {
             let mut object = live(&target)?;
             rollout::REMOVAL.remove_affinity(&mut object);
             // The token Secrets of older clusters go with their account.
@@ -45,7 +45,7 @@ impl Backup {
         merged
     }
 
-    pub fn get(&self, target: &Target) -> Option<&Value> {
+    pub fn get(&self, target: &ObjectRef) -> Option<&Value> {
         self.0.get(target)
     }
 
@@ -72,11 +72,10 @@ fn parse(config_map: &Value) -> Result<Backup> {
         .with_context(|| format!("{OBJECTS} is damaged"))?;
     // Whoever may write this ConfigMap must not get a restore to create anything else.
     let place = |object: &Value| {
-        let is_it = |it: &Target| {
-            object["kind"] == it.kind.name
-                && (object.namespace(), object.name()) == (&it.namespace, &it.name)
+        let is_its = |target: &ObjectRef| {
+            object["kind"] == target.kind.name && target.kind.of(object) == *target
         };
-        let target = kubeadm::addon().find(is_it).with_context(|| {
+        let target = kubeadm::addon().find(is_its).with_context(|| {
             let (kind, name) = (object.text("/kind"), object.name());
             format!("it holds {kind} {name}, which is not one of kube-proxy's objects")
         })?;

@@ -2,23 +2,27 @@
 
 use serde_json::{Value, json};
 
-use super::{INTERIM, Object, pod};
+use super::{INTERIM, Object, pod_spec};
 pub use crate::rollout::gapless::{FOLDER, flushes_ipvs_regardless, programs_to_hide, refuse};
 
-pub const VOLUME: &str = "unproxy-hidden-programs";
+const VOLUME: &str = "unproxy-hidden-programs";
 /// In the temporary ConfigMap. Without a `#!` line it cannot be run.
 pub const KEY: &str = "not-a-program";
 pub const CONTENT: &str = "This keeps kube-proxy from deleting the other mode's rules too early.\n";
 
-/// Of a pod or a DaemonSet.
-pub fn is_in(object: &Value) -> bool {
-    let mut volumes = pod::spec(object).items("/volumes").iter();
-    volumes.any(|it| it["name"] == VOLUME)
+/// For a volume, or its mount.
+pub fn is_ours(volume: &Value) -> bool {
+    volume["name"] == VOLUME
+}
+
+pub fn is_in(daemon_set: &Value) -> bool {
+    let volumes = pod_spec::template(daemon_set).items("/volumes");
+    volumes.iter().any(is_ours)
 }
 
 pub fn folder_is_taken(daemon_set: &Value) -> bool {
     let mut mounts = daemon_set.items(&mounts_pointer(daemon_set)).iter();
-    mounts.any(|it| it["name"] != VOLUME && it.text("/mountPath").starts_with(FOLDER))
+    mounts.any(|it| !is_ours(it) && it.text("/mountPath").starts_with(FOLDER))
 }
 
 /// Hides these and no others. With none, the DaemonSet is as it was before.
@@ -33,13 +37,12 @@ pub fn set(daemon_set: &mut Value, programs: &[&str]) {
         (mounts_pointer(daemon_set), mount),
     ] {
         if let Some(Value::Array(list)) = daemon_set.pointer_mut(&pointer) {
-            list.retain(|it| it["name"] != VOLUME);
+            list.retain(|it| !is_ours(it));
             list.extend((!programs.is_empty()).then_some(ours));
         }
     }
 }
 
 fn mounts_pointer(daemon_set: &Value) -> String {
-    let position = pod::proxy_container(daemon_set).unwrap_or_default();
-    format!("/spec/template/spec/containers/{position}/volumeMounts")
+    pod_spec::proxy_pointer(daemon_set) + "/volumeMounts"
 }

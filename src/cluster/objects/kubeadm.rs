@@ -6,31 +6,31 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{
-    CLUSTER_ROLE_BINDING, CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Object, ROLE, ROLE_BINDING,
-    SERVICE_ACCOUNT, Target, take, yaml,
+    CLUSTER_ROLE_BINDING, CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Object, ObjectRef, ROLE,
+    ROLE_BINDING, SERVICE_ACCOUNT, take, yaml,
 };
 
 pub const API_PORT: u16 = 6443;
 const KEY: &str = "ClusterConfiguration";
 
-pub fn daemon_set() -> Target {
+pub fn daemon_set() -> ObjectRef {
     DAEMON_SET.in_system(KUBE_PROXY)
 }
 
-pub fn config_map() -> Target {
+pub fn config_map() -> ObjectRef {
     CONFIG_MAP.in_system(KUBE_PROXY)
 }
 
-pub fn account() -> Target {
+pub fn account() -> ObjectRef {
     SERVICE_ACCOUNT.in_system(KUBE_PROXY)
 }
 
-pub fn binding() -> Target {
-    CLUSTER_ROLE_BINDING.at("", "kubeadm:node-proxier")
+pub fn binding() -> ObjectRef {
+    CLUSTER_ROLE_BINDING.named("kubeadm:node-proxier")
 }
 
 /// What the DaemonSet's pods need, and what lets joining nodes read the ConfigMap.
-pub fn supporting_objects() -> [Target; 5] {
+pub fn supporting_objects() -> [ObjectRef; 5] {
     [
         account(),
         binding(),
@@ -40,38 +40,38 @@ pub fn supporting_objects() -> [Target; 5] {
     ]
 }
 
-pub fn addon() -> impl Iterator<Item = Target> {
+pub fn addon() -> impl Iterator<Item = ObjectRef> {
     supporting_objects().into_iter().chain([daemon_set()])
 }
 
-pub fn settings() -> Target {
+pub fn settings() -> ObjectRef {
     CONFIG_MAP.in_system("kubeadm-config")
 }
 
 /// What `kubeadm upgrade` will do about kube-proxy.
 #[derive(Debug, PartialEq)]
-pub enum Proxy {
+pub enum AddonState {
     Enabled,
     Disabled,
     /// The configuration's version, which has no `proxy.disabled`.
     Unrecordable(String),
 }
 
-pub fn proxy(settings: &Value) -> Result<Proxy> {
+pub fn addon_state(settings: &Value) -> Result<AddonState> {
     let configuration = configuration(settings)?;
     let version = configuration.text("/apiVersion");
     Ok(match version.trim_start_matches("kubeadm.k8s.io/") {
-        old @ ("v1beta1" | "v1beta2" | "v1beta3") => Proxy::Unrecordable(old.to_owned()),
-        _ if configuration["proxy"]["disabled"] == true => Proxy::Disabled,
-        _ => Proxy::Enabled,
+        old @ ("v1beta1" | "v1beta2" | "v1beta3") => AddonState::Unrecordable(old.to_owned()),
+        _ if configuration["proxy"]["disabled"] == true => AddonState::Disabled,
+        _ => AddonState::Enabled,
     })
 }
 
-pub fn set_proxy_disabled(settings: &mut Value, disabled: bool) -> Result<()> {
+pub fn record(settings: &mut Value, state: AddonState) -> Result<()> {
     let found = configuration(settings)?["proxy"].take();
     let mut proxy = if found.is_object() { found } else { json!({}) };
     take(&mut proxy, "", "disabled");
-    if disabled {
+    if state == AddonState::Disabled {
         proxy["disabled"] = true.into();
     }
     settings["data"][KEY] = yaml::set(settings["data"][KEY].text(""), "proxy", proxy)?.into();

@@ -3,13 +3,13 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Kind, NAMESPACE, Object, Target};
+use super::{ApiKind, NAMESPACE, Object, ObjectRef};
 
-const LEASE: Kind = Kind::new("Lease", "coordination.k8s.io/v1", "leases");
+const LEASE: ApiKind = ApiKind::new("Lease", "coordination.k8s.io/v1", "leases");
 /// By how many seconds the clocks of two API servers may differ.
 const CLOCK_SKEW: i64 = 30;
 
-pub fn target() -> Target {
+pub fn target() -> ObjectRef {
     LEASE.in_system("unproxy-rollout")
 }
 
@@ -90,22 +90,26 @@ mod tests {
 
     #[test]
     fn one_run_at_a_time_and_a_dead_one_not_for_long() {
-        let claim = |id: &str, takes_over, replaces: &str| Claim {
+        let claim = |id: &str, replaces: Option<&str>| Claim {
             id: id.into(),
             seconds: 60,
-            replaces: Some(replaces.into()),
-            takes_over,
+            replaces: replaces.map(Into::into),
+            takes_over: false,
         };
-        let lease = claim("a", false, "").take(None, 1000).ok();
+        let taking_over = Claim {
+            takes_over: true,
+            ..claim("b", None)
+        };
+        let lease = claim("a", None).take(None, 1000).ok();
         for (claim, now, is_granted) in [
-            (claim("b", false, ""), 1059, false),
-            (claim("b", false, "c"), 1059, false),
-            (claim("b", false, "a"), 1059, true),
-            (claim("b", true, ""), 1059, true),
-            (claim("b", false, ""), 1060, true),
-            (claim("a", false, ""), 1001, true),
-            (claim("b", false, ""), 990, false),
-            (claim("b", false, ""), 900, true),
+            (claim("b", None), 1059, false),
+            (claim("b", Some("c")), 1059, false),
+            (claim("b", Some("a")), 1059, true),
+            (taking_over, 1059, true),
+            (claim("b", None), 1060, true),
+            (claim("a", None), 1001, true),
+            (claim("b", None), 990, false),
+            (claim("b", None), 900, true),
         ] {
             let taken = claim.take(lease.clone(), now);
             assert_eq!(taken.is_ok(), is_granted, "{claim:?} {now}");

@@ -1,21 +1,29 @@
-//! Kubernetes objects as plain JSON, so that no field of an older or newer cluster is lost.
+//! Kubernetes objects. Nodes, pods and Services come in thousands, so they are structs of the fields
+//! that are read. The others stay whole, so that no edit or backup loses a field of another release.
 
 pub mod backup;
 pub mod gapless;
 pub mod kubeadm;
 pub mod lease;
 pub mod mode_settings;
-pub mod pod;
+mod node;
+mod pod;
+pub mod pod_spec;
 pub mod rollout;
 pub mod scheduling;
+pub mod service;
 pub mod yaml;
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
 
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::rollout::machine::Machine;
+pub use node::Node;
+pub use pod::Pod;
+pub use pod_spec::PodSpec;
+pub use service::Service;
 
 pub const NAMESPACE: &str = "kube-system";
 pub const KUBE_PROXY: &str = "kube-proxy";
@@ -23,29 +31,30 @@ pub const KUBE_PROXY: &str = "kube-proxy";
 pub const INTERIM: &str = "kube-proxy-switch";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kind {
+pub struct ApiKind {
     pub name: &'static str,
     pub api_version: &'static str,
     pub plural: &'static str,
 }
 
 const RBAC: &str = "rbac.authorization.k8s.io/v1";
-pub const CLUSTER_ROLE_BINDING: Kind = Kind::new("ClusterRoleBinding", RBAC, "clusterrolebindings");
-pub const CONFIG_MAP: Kind = Kind::new("ConfigMap", "v1", "configmaps");
-pub const CONTROLLER_REVISION: Kind =
-    Kind::new("ControllerRevision", "apps/v1", "controllerrevisions");
-pub const DAEMON_SET: Kind = Kind::new("DaemonSet", "apps/v1", "daemonsets");
-pub const DEPLOYMENT: Kind = Kind::new("Deployment", "apps/v1", "deployments");
-pub const EVICTION: Kind = Kind::new("Eviction", "v1", "pods/eviction");
-pub const NODE: Kind = Kind::new("Node", "v1", "nodes");
-pub const POD: Kind = Kind::new("Pod", "v1", "pods");
-pub const ROLE: Kind = Kind::new("Role", RBAC, "roles");
-pub const ROLE_BINDING: Kind = Kind::new("RoleBinding", RBAC, "rolebindings");
-pub const SERVICE: Kind = Kind::new("Service", "v1", "services");
-pub const SERVICE_ACCOUNT: Kind = Kind::new("ServiceAccount", "v1", "serviceaccounts");
-pub const STATEFUL_SET: Kind = Kind::new("StatefulSet", "apps/v1", "statefulsets");
+pub const CLUSTER_ROLE_BINDING: ApiKind =
+    ApiKind::new("ClusterRoleBinding", RBAC, "clusterrolebindings");
+pub const CONFIG_MAP: ApiKind = ApiKind::new("ConfigMap", "v1", "configmaps");
+pub const CONTROLLER_REVISION: ApiKind =
+    ApiKind::new("ControllerRevision", "apps/v1", "controllerrevisions");
+pub const DAEMON_SET: ApiKind = ApiKind::new("DaemonSet", "apps/v1", "daemonsets");
+pub const DEPLOYMENT: ApiKind = ApiKind::new("Deployment", "apps/v1", "deployments");
+pub const EVICTION: ApiKind = ApiKind::new("Eviction", "v1", "pods/eviction");
+pub const NODE: ApiKind = ApiKind::new("Node", "v1", "nodes");
+pub const POD: ApiKind = ApiKind::new("Pod", "v1", "pods");
+pub const ROLE: ApiKind = ApiKind::new("Role", RBAC, "roles");
+pub const ROLE_BINDING: ApiKind = ApiKind::new("RoleBinding", RBAC, "rolebindings");
+pub const SERVICE: ApiKind = ApiKind::new("Service", "v1", "services");
+pub const SERVICE_ACCOUNT: ApiKind = ApiKind::new("ServiceAccount", "v1", "serviceaccounts");
+pub const STATEFUL_SET: ApiKind = ApiKind::new("StatefulSet", "apps/v1", "statefulsets");
 
-impl Kind {
+impl ApiKind {
     pub const fn new(name: &'static str, api_version: &'static str, plural: &'static str) -> Self {
         Self {
             name,
@@ -58,46 +67,55 @@ impl Kind {
         self.api_version.split_once('/').map_or("", |parts| parts.0)
     }
 
-    /// The path of all such objects in a namespace, or with an empty one, in the cluster.
-    pub fn collection(self, namespace: &str) -> String {
-        let root = if self.group().is_empty() {
-            "api"
-        } else {
-            "apis"
-        };
-        match namespace {
-            "" => format!("/{root}/{}/{}", self.api_version, self.plural),
-            _ => format!(
-                "/{root}/{}/namespaces/{namespace}/{}",
-                self.api_version, self.plural
-            ),
+    /// The path of all such objects in a namespace, or in the cluster.
+    pub fn collection(self, namespace: Option<&str>) -> String {
+        let is_core = !self.api_version.contains('/');
+        let root = if is_core { "api" } else { "apis" };
+        let within = namespace.map_or(String::new(), |it| format!("/namespaces/{it}"));
+        format!("/{root}/{}{within}/{}", self.api_version, self.plural)
+    }
+
+    pub fn at(self, namespace: &str, name: &str) -> ObjectRef {
+        debug_assert!(!namespace.is_empty(), "{} {name} needs `named`", self.name);
+        ObjectRef {
+            namespace: Some(namespace.to_owned()),
+            ..self.named(name)
         }
     }
 
-    pub fn at(self, namespace: &str, name: &str) -> Target {
-        Target {
+    /// For a kind that has no namespaces.
+    pub fn named(self, name: &str) -> ObjectRef {
+        ObjectRef {
             kind: self,
-            namespace: namespace.to_owned(),
+            namespace: None,
             name: name.to_owned(),
         }
     }
 
-    pub fn in_system(self, name: &str) -> Target {
+    /// The address of an object that the server has sent.
+    pub fn of(self, object: &Value) -> ObjectRef {
+        match object.namespace() {
+            "" => self.named(object.name()),
+            namespace => self.at(namespace, object.name()),
+        }
+    }
+
+    pub fn in_system(self, name: &str) -> ObjectRef {
         self.at(NAMESPACE, name)
     }
 }
 
 /// The address of one object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Target {
-    pub kind: Kind,
-    pub namespace: String,
+pub struct ObjectRef {
+    pub kind: ApiKind,
+    pub namespace: Option<String>,
     pub name: String,
 }
 
-impl Target {
+impl ObjectRef {
     pub fn collection(&self) -> String {
-        self.kind.collection(&self.namespace)
+        self.kind.collection(self.namespace.as_deref())
     }
 
     pub fn path(&self) -> String {
@@ -105,11 +123,11 @@ impl Target {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for ObjectRef {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self.namespace.as_str() {
-            "" => write!(out, "{} {}", self.kind.name, self.name),
-            namespace => write!(out, "{} {namespace}/{}", self.kind.name, self.name),
+        match &self.namespace {
+            None => write!(out, "{} {}", self.kind.name, self.name),
+            Some(namespace) => write!(out, "{} {namespace}/{}", self.kind.name, self.name),
         }
     }
 }
@@ -149,12 +167,6 @@ pub trait Object {
     fn annotation(&self, key: &str) -> Option<&str> {
         self.at("/metadata/annotations")[key].as_str()
     }
-
-    /// For a Node or a Pod.
-    fn is_ready(&self) -> bool {
-        let mut conditions = self.items("/status/conditions").iter();
-        conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
-    }
 }
 
 impl Object for Value {
@@ -185,41 +197,23 @@ pub fn as_manifest(object: &Value) -> Value {
         take(&mut manifest, "/metadata", key);
     }
     let annotations = "/metadata/annotations";
-    take(&mut manifest, annotations, pod::TEMPLATE_GENERATION);
+    take(&mut manifest, annotations, pod_spec::TEMPLATE_GENERATION);
     if manifest.entries(annotations).next().is_none() {
         take(&mut manifest, "/metadata", "annotations");
     }
     manifest
 }
 
-/// Where a Node has it.
-pub const KUBELET_VERSION: &str = "/status/nodeInfo/kubeletVersion";
+/// Or annotations.
+pub type Labels = BTreeMap<String, String>;
 
-/// On a Node of k3s: its command line, as a JSON list.
-pub const K3S_ARGUMENTS: &str = "k3s.io/node-args";
+/// Whether the conditions of a Node or a pod say that it is Ready.
+#[derive(Clone, Default, Deserialize)]
+#[serde(from = "Vec<Value>")]
+struct Readiness(bool);
 
-/// A Node's InternalIP of each family, the primary one first.
-pub fn node_addresses(node: &Value) -> Vec<IpAddr> {
-    let internal = node
-        .items("/status/addresses")
-        .iter()
-        .filter(|it| it["type"] == "InternalIP");
-    let all: Vec<IpAddr> = internal
-        .filter_map(|it| it.text("/address").parse().ok())
-        .collect();
-    let other = all.iter().find(|it| it.is_ipv4() != all[0].is_ipv4());
-    all.first().into_iter().chain(other).copied().collect()
-}
-
-/// What kubelet reports of a Node's machine.
-pub fn node_machine(node: &Value) -> Machine {
-    let addresses = node.items("/status/addresses").iter();
-    Machine {
-        boot_id: node.text("/status/nodeInfo/bootID").into(),
-        system_uuid: node.text("/status/nodeInfo/systemUUID").into(),
-        machine_id: node.text("/status/nodeInfo/machineID").into(),
-        addresses: addresses
-            .filter_map(|it| it.text("/address").parse().ok())
-            .collect(),
+impl From<Vec<Value>> for Readiness {
+    fn from(conditions: Vec<Value>) -> Self {
+        Self((conditions.iter()).any(|it| it["type"] == "Ready" && it["status"] == "True"))
     }
 }

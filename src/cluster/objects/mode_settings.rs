@@ -119,8 +119,13 @@ pub fn write(
     let mut after = before.clone();
     after["mode"] = mode.name().into();
     overrides.merge_into(&mut after);
-    for it in carried {
-        Overrides::new(json!({it.section: {it.key: it.value}}))?.merge_into(&mut after);
+    for Carried {
+        section,
+        key,
+        value,
+    } in carried
+    {
+        Overrides::new(json!({*section: {*key: value}}))?.merge_into(&mut after);
     }
     for (key, value) in after
         .entries("")

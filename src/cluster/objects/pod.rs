@@ -1,107 +1,185 @@
-//! Reading pods, and the pod templates of workloads.
+//! What is read of a pod.
 
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{KUBE_PROXY, Object};
+use super::pod_spec::{self, PodSpec};
+use super::{DAEMON_SET, Object, ObjectRef, POD, Readiness, gapless};
 
-/// On a DaemonSet: how often its pod template has changed.
-pub const TEMPLATE_GENERATION: &str = "deprecated.daemonset.template.generation";
-
-/// The pod spec of a pod or of a workload.
-pub fn spec(object: &Value) -> &Value {
-    object
-        .pointer("/spec/template/spec")
-        .unwrap_or(&object["spec"])
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: Spec,
+    status: Status,
 }
 
-pub fn node(pod: &Value) -> &str {
-    pod.text("/spec/nodeName")
+/// Of a pod, or of one of a DaemonSet's revisions.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    pub labels: Labels,
+    annotations: Annotations,
+    deletion_timestamp: Option<Time>,
+    owner_references: Vec<OwnerReference>,
 }
 
-pub fn controller(pod: &Value) -> Option<&Value> {
-    let mut owners = pod.items("/metadata/ownerReferences").iter();
-    owners.find(|owner| owner["controller"] == true)
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Labels {
+    pub controller_revision_hash: Option<String>,
+    pub pod_template_generation: Option<String>,
 }
 
-/// By owner, not by label: other DaemonSets' pods carry kube-proxy's label too.
-pub fn belongs_to(pod: &Value, daemon_set: &str) -> bool {
-    controller(pod).is_some_and(|owner| owner["kind"] == "DaemonSet" && owner["name"] == daemon_set)
+#[derive(Clone, Default, Deserialize)]
+struct Annotations {
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    mirror: Option<String>,
 }
 
-pub fn is_serving(pod: &Value) -> bool {
-    pod.is_ready() && pod.at("/metadata/deletionTimestamp").is_null()
+/// What a pod may have otherwise than its DaemonSet's template has now.
+#[derive(Clone, Default, Deserialize)]
+#[serde(from = "Value")]
+pub struct Spec {
+    pub node: Option<String>,
+    pub borrowed: pod_spec::Borrowed,
+    pub hides_programs: bool,
+    whole: Option<Value>,
 }
 
-pub fn has_ended(pod: &Value) -> bool {
-    matches!(pod.text("/status/phase"), "Succeeded" | "Failed")
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    conditions: Readiness,
+    start_time: Option<Time>,
+    init_container_statuses: Box<[ContainerStatus]>,
+    container_statuses: Box<[ContainerStatus]>,
 }
 
-pub fn container<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
-    let mut containers = spec(object).items("/containers").iter();
-    containers.find(|container| container["name"] == name)
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    name: String,
+    state: ContainerState,
 }
 
-/// The position of the container that runs kube-proxy.
-pub fn proxy_container(object: &Value) -> Option<usize> {
-    let is_proxy = |path: &str| {
-        let file = path.rsplit('/').next().unwrap_or_default();
-        file.split([':', '@']).next() == Some(KUBE_PROXY)
-    };
-    let mut containers = spec(object).items("/containers").iter();
-    containers.position(|container| match container.text("/command/0") {
-        _ if container["name"] == KUBE_PROXY => true,
-        "" => is_proxy(container.text("/image")),
-        program => is_proxy(program),
-    })
+#[derive(Clone, Default, Deserialize)]
+struct ContainerState {
+    waiting: Option<StateDetails>,
+    running: Option<StateDetails>,
+    terminated: Option<StateDetails>,
 }
 
-/// The JSON pointer to kube-proxy's image in its DaemonSet.
-pub fn image_pointer(daemon_set: &Value) -> String {
-    let position = proxy_container(daemon_set).unwrap_or_default();
-    format!("/spec/template/spec/containers/{position}/image")
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StateDetails {
+    reason: Option<String>,
+    started_at: Option<Time>,
 }
 
-pub fn image_release(image: &str) -> Option<(u32, u32)> {
-    let file = image.split('@').next()?.rsplit('/').next()?;
-    crate::model::release(file.split_once(':')?.1)
-}
-
-/// As `kubectl drain` has it: what a DaemonSet or kubelet would only start again stays.
-pub fn is_to_evict(pod: &Value) -> bool {
-    let stays = controller(pod).is_some_and(|it| it["kind"] == "DaemonSet" || it["kind"] == "Node");
-    !stays && !has_ended(pod) && pod.annotation("kubernetes.io/config.mirror").is_none()
-}
-
-/// The names of the ConfigMaps that it mounts or takes variables from.
-pub fn config_maps(object: &Value) -> Vec<&str> {
-    let spec = spec(object);
-    let mut names = Vec::new();
-    for volume in spec.items("/volumes") {
-        let sources = volume.items("/projected/sources").iter().chain([volume]);
-        names.extend(sources.map(|source| source.text("/configMap/name")));
+impl From<Value> for Spec {
+    fn from(spec: Value) -> Self {
+        Self {
+            node: spec["nodeName"].as_str().map(Into::into),
+            borrowed: pod_spec::Borrowed::by(&spec),
+            hides_programs: spec.items("/volumes").iter().any(gapless::is_ours),
+            whole: Some(spec),
+        }
     }
-    for container in [spec.items("/initContainers"), spec.items("/containers")]
-        .into_iter()
-        .flatten()
-    {
-        let whole = container.items("/envFrom").iter();
-        names.extend(whole.map(|source| source.text("/configMapRef/name")));
-        let single = container.items("/env").iter();
-        names.extend(single.map(|variable| variable.text("/valueFrom/configMapKeyRef/name")));
-    }
-    names.retain(|name| !name.is_empty());
-    names
 }
 
-/// Why a pod is not Ready, in kubelet's word.
-pub fn trouble(pod: &Value) -> &str {
-    let statuses = [
-        pod.items("/status/initContainerStatuses"),
-        pod.items("/status/containerStatuses"),
-    ];
-    let mut waiting = statuses
-        .into_iter()
-        .flatten()
-        .filter_map(|status| status.at("/state/waiting/reason").as_str());
-    waiting.next().unwrap_or("not Ready")
+impl Metadata {
+    pub fn controller(&self) -> Option<&OwnerReference> {
+        let mut owners = self.owner_references.iter();
+        owners.find(|owner| owner.controller == Some(true))
+    }
+
+    /// By owner, not by label: other DaemonSets' pods carry kube-proxy's label too.
+    pub fn daemon_set(&self) -> Option<&str> {
+        let owner = self.controller()?;
+        (owner.kind == DAEMON_SET.name).then_some(&owner.name)
+    }
+}
+
+impl Pod {
+    /// A DaemonSet has a pod on each node, so its template stands for their specs.
+    pub fn slimmed(mut self) -> Self {
+        (self.spec.whole).take_if(|_| self.metadata.daemon_set().is_some());
+        self
+    }
+
+    /// `None` where a DaemonSet made it.
+    pub fn own_spec(&self) -> Option<PodSpec<'_>> {
+        Some(PodSpec {
+            kind: POD,
+            namespace: &self.metadata.namespace,
+            name: self.name(),
+            fields: self.spec.whole.as_ref()?,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.metadata.name
+    }
+
+    pub fn target(&self) -> ObjectRef {
+        POD.at(&self.metadata.namespace, self.name())
+    }
+
+    pub fn node(&self) -> Option<&str> {
+        self.spec.node.as_deref()
+    }
+
+    pub fn belongs_to(&self, daemon_set: &str) -> bool {
+        self.metadata.daemon_set() == Some(daemon_set)
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.status.conditions.0 && !self.is_ending()
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(&*self.status.phase, "Succeeded" | "Failed")
+    }
+
+    pub fn is_static(&self) -> bool {
+        let owner = self.metadata.controller();
+        owner.is_some_and(|it| it.kind == "Node") || self.metadata.annotations.mirror.is_some()
+    }
+
+    /// As `kubectl drain` has it: what a DaemonSet or kubelet would only start again stays.
+    pub fn is_to_evict(&self) -> bool {
+        !(self.metadata.daemon_set().is_some() || self.is_static() || self.has_ended())
+    }
+
+    /// When the first of these containers that has run did start, or else the pod.
+    pub fn started<'a>(&self, containers: impl IntoIterator<Item = &'a str>) -> Option<Timestamp> {
+        let own = containers.into_iter().find_map(|name| {
+            let state = &self.containers().find(|it| it.name == name)?.state;
+            let run = state.running.as_ref().or(state.terminated.as_ref());
+            run?.started_at.as_ref()
+        });
+        Some(own.or(self.status.start_time.as_ref())?.0)
+    }
+
+    /// Why it is not Ready, in kubelet's word.
+    pub fn trouble(&self) -> &str {
+        let mut waiting = self.containers().flat_map(|it| &it.state.waiting);
+        (waiting.find_map(|it| it.reason.as_deref())).unwrap_or("not Ready")
+    }
+
+    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        let first = self.status.init_container_statuses.iter();
+        first.chain(&self.status.container_statuses)
+    }
 }

@@ -1,11 +1,15 @@
 //! How a rollout is kept in the cluster: a label on each node that it has reached, and a node affinity in
 //! kube-proxy's DaemonSet that keeps its pods off those nodes. The key's `v1` is the format version.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub use super::INTERIM;
-use super::scheduling::is_empty_term;
-use super::{CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Object, Target, as_manifest, gapless, pod, take};
+use super::scheduling::{is_empty_term, required_terms};
+use super::{
+    CONFIG_MAP, DAEMON_SET, KUBE_PROXY, Node, Object, ObjectRef, Pod, as_manifest, gapless, pod,
+    pod_spec, take,
+};
 use crate::rollout::progress::Progress;
 
 const STOPPING: &str = "stopping";
@@ -32,6 +36,14 @@ pub struct Rollout {
     pub key: &'static str,
 }
 
+/// One of a DaemonSet's pod templates, past or present.
+#[derive(Deserialize)]
+pub struct Revision {
+    metadata: pod::Metadata,
+    #[serde(default)]
+    data: Value,
+}
+
 impl Rollout {
     /// The label that records it.
     pub fn label(self, progress: Progress) -> Option<(&'static str, &'static str)> {
@@ -53,9 +65,11 @@ impl Rollout {
         json!({"metadata": {"labels": labels}})
     }
 
-    /// `has_affinity` says whether the rollout's own label has any effect.
-    pub fn progress(self, node: &Value, has_affinity: bool) -> Progress {
-        match node.label(self.key).filter(|_| has_affinity) {
+    /// Labels mean nothing to a DaemonSet without our node affinity, such as one that an upgrade has
+    /// put back.
+    pub fn progress(self, node: &Node, daemon_set: Option<&Value>) -> Progress {
+        let has_effect = daemon_set.is_none_or(|it| self.has_affinity(it));
+        match node.label(self.key).filter(|_| has_effect) {
             Some(STOPPING) => Progress::Stopping,
             Some(FINISHED) => Progress::Finished,
             Some(_) => Progress::Started,
@@ -69,11 +83,11 @@ impl Rollout {
     /// hides programs is empty once its ConfigMap is gone.
     pub fn pods_to_keep<'a>(
         daemon_set: &Value,
-        revisions: &'a [Value],
-        pods: &'a [Value],
-    ) -> Option<(&'a str, Vec<&'a Value>)> {
-        let template_of = |revision: &Value| {
-            let mut template = revision.at("/data/spec/template").clone();
+        revisions: &'a [Revision],
+        pods: &'a [Pod],
+    ) -> Option<(&'a str, Vec<&'a Pod>)> {
+        let template_of = |revision: &Revision| {
+            let mut template = revision.data.at("/spec/template").clone();
             take(&mut template, "", "$patch");
             template
         };
@@ -87,24 +101,20 @@ impl Rollout {
         let plain = without_our_edits(daemon_set["spec"]["template"].clone());
         let own = revisions
             .iter()
-            .filter(|it| pod::belongs_to(it, KUBE_PROXY));
+            .filter(|it| it.metadata.daemon_set() == Some(KUBE_PROXY));
         let alike = own.filter(|it| without_our_edits(template_of(it)) == plain);
         let (unedited, edited): (Vec<_>, Vec<_>) = alike.partition(|it| template_of(it) == plain);
-        let is_edited = |pod: &Value| {
-            edited
-                .iter()
-                .any(|it| it.label(REVISION) == pod.label(REVISION))
-        };
-        let pods = pods
-            .iter()
-            .filter(|it| pod::belongs_to(it, KUBE_PROXY) && is_edited(it));
-        Some((unedited.first()?.label(REVISION)?, pods.collect()))
+        let hash =
+            |metadata: &'a pod::Metadata| metadata.labels.controller_revision_hash.as_deref();
+        let edited = Vec::from_iter(edited.iter().map(|it| hash(&it.metadata)));
+        let own = pods.iter().filter(|it| it.belongs_to(KUBE_PROXY));
+        let pods = own.filter(|it| edited.contains(&hash(&it.metadata)));
+        Some((hash(&unedited.first()?.metadata)?, pods.collect()))
     }
 
     /// By the template: `kubectl rollout undo` takes it out of that, and leaves our annotation.
     pub fn has_affinity(self, daemon_set: &Value) -> bool {
-        let pointer = format!("/affinity/nodeAffinity/{REQUIRED}/nodeSelectorTerms");
-        let terms = pod::spec(daemon_set).items(&pointer).iter();
+        let terms = required_terms(pod_spec::template(daemon_set)).iter();
         let mut rules = terms.flat_map(|it| it.items("/matchExpressions"));
         rules.any(|it| it["key"] == self.key)
     }
@@ -171,11 +181,11 @@ pub fn cordon(cordoned: bool) -> Value {
     json!({"metadata": {"labels": {CORDONED: label}}, "spec": {"unschedulable": flag}})
 }
 
-pub fn interim_daemon_set() -> Target {
+pub fn interim_daemon_set() -> ObjectRef {
     DAEMON_SET.in_system(INTERIM)
 }
 
-pub fn interim_config_map() -> Target {
+pub fn interim_config_map() -> ObjectRef {
     CONFIG_MAP.in_system(INTERIM)
 }
 
@@ -231,8 +241,8 @@ fn list(value: &mut Value) -> &mut Vec<Value> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::scheduling::runs_on;
     use super::*;
+    use crate::cluster::objects::scheduling::runs_on;
 
     #[test]
     fn our_affinity_keeps_off_labelled_nodes_only_and_comes_off_whole() {
@@ -256,9 +266,11 @@ mod tests {
             REMOVAL.add_affinity(&mut edited);
             REMOVAL.add_affinity(&mut edited);
             for name in ["a", "b"] {
-                let mut node = json!({"metadata": {"name": name}});
+                let mut node = Node::default();
+                node.metadata.name = name.into();
                 assert_eq!(runs_on(&edited, &node), runs_on(&original, &node));
-                node["metadata"]["labels"] = json!({REMOVAL.key: STARTED, "zone": "x"});
+                let labels = [(REMOVAL.key, STARTED), ("zone", "x")];
+                node.metadata.labels = labels.map(|it| (it.0.into(), it.1.into())).into();
                 assert!(!runs_on(&edited, &node));
             }
             REMOVAL.remove_affinity(&mut edited);

@@ -1,15 +1,16 @@
 //! Which nodes a selector, or a DaemonSet, picks.
 
+use k8s_openapi::api::core::v1::Taint;
 use serde_json::Value;
 
-use super::{Object, pod};
+use super::{Labels, Node, Object, pod_spec};
 
 /// A LabelSelector. An empty one picks all, a missing one none.
-pub fn selects(selector: &Value, object: &Value) -> bool {
+pub fn selects(selector: &Value, labels: &Labels) -> bool {
     let mut expressions = selector.items("/matchExpressions").iter();
     selector.is_object()
-        && has_labels(&selector["matchLabels"], object)
-        && expressions.all(|it| holds(it, object.label(it.text("/key"))))
+        && has_labels(&selector["matchLabels"], labels)
+        && expressions.all(|it| holds(it, labels.get(it.text("/key")).map(String::as_str)))
 }
 
 /// The labels that a LabelSelector goes by.
@@ -20,20 +21,28 @@ pub fn label_keys(selector: &Value) -> impl Iterator<Item = &str> {
 }
 
 /// Whether the DaemonSet wants a pod on the node.
-pub fn runs_on(daemon_set: &Value, node: &Value) -> bool {
-    let spec = pod::spec(daemon_set);
-    let terms = spec.items(
-        "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms",
-    );
-    let mut taints = node.items("/spec/taints").iter();
-    has_labels(&spec["nodeSelector"], node)
+pub fn runs_on(daemon_set: &Value, node: &Node) -> bool {
+    fits(pod_spec::template(daemon_set), node)
+}
+
+/// Whether a DaemonSet's pod with this spec may run on the node.
+pub fn fits(spec: &Value, node: &Node) -> bool {
+    let terms = required_terms(spec);
+    has_labels(&spec["nodeSelector"], &node.metadata.labels)
         && (terms.is_empty() || terms.iter().any(|term| term_picks(term, node)))
-        && taints.all(|taint| tolerates(spec, taint))
+        && node.taints().iter().all(|taint| tolerates(spec, taint))
+}
+
+/// The alternatives of a pod spec's node affinity.
+pub fn required_terms(spec: &Value) -> &[Value] {
+    spec.items(
+        "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms",
+    )
 }
 
 /// Whether no taint keeps the DaemonSet off a node, as with kubeadm's.
 pub fn tolerates_all(daemon_set: &Value) -> bool {
-    let mut all = pod::spec(daemon_set).items("/tolerations").iter();
+    let mut all = pod_spec::template(daemon_set).items("/tolerations").iter();
     all.any(|it| it["operator"] == "Exists" && it["key"].is_null() && it["effect"].is_null())
 }
 
@@ -41,15 +50,17 @@ pub fn is_empty_term(term: &Value) -> bool {
     term.items("/matchExpressions").is_empty() && term.items("/matchFields").is_empty()
 }
 
-fn term_picks(term: &Value, node: &Value) -> bool {
+fn term_picks(term: &Value, node: &Node) -> bool {
     let mut fields = term.items("/matchFields").iter();
-    !is_empty_term(term) && selects(term, node) && fields.all(|it| holds(it, Some(node.name())))
+    !is_empty_term(term)
+        && selects(term, &node.metadata.labels)
+        && fields.all(|it| holds(it, Some(node.name())))
 }
 
-fn has_labels(wanted: &Value, object: &Value) -> bool {
+pub fn has_labels(wanted: &Value, labels: &Labels) -> bool {
     wanted
         .entries("")
-        .all(|(key, value)| object.label(key) == value.as_str())
+        .all(|(key, value)| labels.get(key).map(String::as_str) == value.as_str())
 }
 
 fn holds(requirement: &Value, value: Option<&str>) -> bool {
@@ -69,17 +80,16 @@ fn holds(requirement: &Value, value: Option<&str>) -> bool {
     }
 }
 
-fn tolerates(spec: &Value, taint: &Value) -> bool {
+fn tolerates(spec: &Value, taint: &Taint) -> bool {
     let covers = |toleration: &Value| {
-        let agrees = |field| ["", taint.text(field)].contains(&toleration.text(field));
-        agrees("/key")
-            && agrees("/effect")
+        ["", &taint.key].contains(&toleration.text("/key"))
+            && ["", &taint.effect].contains(&toleration.text("/effect"))
             && (toleration["operator"] == "Exists"
-                || toleration.text("/value") == taint.text("/value"))
+                || toleration.text("/value") == taint.value.as_deref().unwrap_or_default())
     };
     // The DaemonSet controller adds tolerations for the taints that mirror a node's conditions.
-    taint.text("/key").starts_with("node.kubernetes.io/")
-        || taint["effect"] == "PreferNoSchedule"
+    taint.key.starts_with("node.kubernetes.io/")
+        || taint.effect == "PreferNoSchedule"
         || spec.items("/tolerations").iter().any(covers)
 }
 
@@ -94,6 +104,7 @@ mod tests {
             "metadata": {"name": "a", "labels": {"os": "linux", "rack": "7"}},
             "spec": {"taints": [{"key": "gpu", "value": "yes", "effect": "NoSchedule"}]},
         });
+        let node: Node = serde_json::from_value(node).unwrap();
         let all = json!([{"operator": "Exists"}]);
         let term = |term| {
             json!({"tolerations": all, "affinity": {"nodeAffinity": {

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::checks::{Check, Findings, some_of};
 use super::objects::rollout::{self, Rollout, SWITCH, UNVERIFIED};
-use super::objects::{KUBE_PROXY, NODE, Object, Target, kubeadm, pod};
+use super::objects::{KUBE_PROXY, Node, ObjectRef, Pod, kubeadm};
 use super::snapshot::Snapshot;
 use crate::ansible::Kept;
 use crate::rollout::progress::{Event, Progress};
@@ -50,7 +50,7 @@ pub struct Plan {
     /// Each step brings kube-proxy back, so one node's failure stops none of them.
     pub ends_an_outage: bool,
     /// What later calls of the same rollout will need, so that it does not stop half-way.
-    pub later_permissions: Vec<(&'static str, Target)>,
+    pub later_permissions: Vec<(&'static str, ObjectRef)>,
     pub findings: Findings,
     pub kept: Vec<Kept>,
     /// The nodes that still have work to do once the steps are done.
@@ -117,9 +117,9 @@ impl Plan {
     }
 
     /// The nodes that the request names. An unknown name is refused.
-    fn chosen<'a>(&mut self, cluster: &'a Snapshot, request: &Request) -> Vec<&'a Value> {
+    fn chosen<'a>(&mut self, cluster: &'a Snapshot, request: &Request) -> Vec<&'a Node> {
         let Some(names) = &request.nodes else {
-            return cluster.all(NODE).collect();
+            return cluster.nodes().collect();
         };
         let names: BTreeSet<_> = names.iter().collect();
         let unknown: Vec<_> = names
@@ -127,7 +127,7 @@ impl Plan {
             .filter(|it| cluster.node(it).is_none())
             .collect();
         if !unknown.is_empty() {
-            let known = some_of(cluster.all(NODE).map(Object::name));
+            let known = some_of(cluster.nodes().map(Node::name));
             self.findings.refuse(
                 Check::Nodes,
                 format!("the cluster has no Node named {}", some_of(unknown)),
@@ -148,8 +148,8 @@ impl Plan {
     }
 
     /// Those that are Ready. On the others no pod starts or ends, so waiting would be in vain.
-    fn only_up<'a>(&mut self, nodes: &[&'a Value], consequence: &str) -> Vec<&'a Value> {
-        let (up, down): (Vec<&Value>, Vec<_>) = nodes.iter().partition(|node| node.is_ready());
+    fn only_up<'a>(&mut self, nodes: &[&'a Node], consequence: &str) -> Vec<&'a Node> {
+        let (up, down): (Vec<&Node>, Vec<_>) = nodes.iter().partition(|node| node.is_ready());
         self.down = names(&down);
         if !down.is_empty() {
             let warning = format!("not Ready: {}; {consequence}", some_of(&self.down));
@@ -158,14 +158,14 @@ impl Plan {
         up
     }
 
-    fn create(&mut self, cluster: &Snapshot, target: Target, object: Value) {
+    fn create(&mut self, cluster: &Snapshot, target: ObjectRef, object: Value) {
         self.create_as(cluster, target, object, None);
     }
 
     fn create_as(
         &mut self,
         cluster: &Snapshot,
-        target: Target,
+        target: ObjectRef,
         object: Value,
         what: Option<String>,
     ) {
@@ -181,7 +181,7 @@ impl Plan {
 
     fn edit(
         &mut self,
-        target: Target,
+        target: ObjectRef,
         what: impl Into<String>,
         edit: impl Fn(&mut Value) -> Result<()> + 'static,
     ) {
@@ -197,31 +197,25 @@ impl Plan {
         });
     }
 
-    fn delete(&mut self, cluster: &Snapshot, target: Target) {
+    fn delete(&mut self, cluster: &Snapshot, target: ObjectRef) {
         if cluster.get(&target).is_some() {
             self.steps.push(Step::Delete(target));
         }
     }
 
-    fn progress(&self, cluster: &Snapshot, rollout: Rollout, node: &Value) -> Progress {
+    fn progress(&self, cluster: &Snapshot, rollout: Rollout, node: &Node) -> Progress {
         let moved = self.moved.get(node.name()).copied();
         moved.unwrap_or_else(|| cluster.progress(rollout, node))
     }
 
-    fn after(&self, cluster: &Snapshot, rollout: Rollout, node: &Value, event: Event) -> Progress {
+    fn after(&self, cluster: &Snapshot, rollout: Rollout, node: &Node, event: Event) -> Progress {
         match self.progress(cluster, rollout, node).after(event) {
             Progress::Unverified if !self.to_verify.contains(node.name()) => Progress::Untouched,
             next => next,
         }
     }
 
-    pub fn advance(
-        &mut self,
-        cluster: &Snapshot,
-        rollout: Rollout,
-        nodes: &[&Value],
-        event: Event,
-    ) {
+    pub fn advance(&mut self, cluster: &Snapshot, rollout: Rollout, nodes: &[&Node], event: Event) {
         for node in nodes {
             let next = self.after(cluster, rollout, node, event);
             if next != self.progress(cluster, rollout, node) {
@@ -230,7 +224,7 @@ impl Plan {
         }
     }
 
-    fn mark(&mut self, rollout: Rollout, node: &Value, progress: Progress) {
+    fn mark(&mut self, rollout: Rollout, node: &Node, progress: Progress) {
         let node = node.name().to_owned();
         self.moved.insert(node.clone(), progress);
         self.steps.push(Step::Mark {
@@ -245,10 +239,10 @@ impl Plan {
         &mut self,
         cluster: &Snapshot,
         daemon_set: &'static str,
-        nodes: &[&Value],
+        nodes: &[&Node],
         event: Event,
     ) {
-        let is_due = |node: &Value| {
+        let is_due = |node: &Node| {
             node.is_ready() && self.progress(cluster, SWITCH, node) == Progress::Stopping
         };
         let due = those(nodes, is_due);
@@ -265,10 +259,7 @@ impl Plan {
 
     /// Those that no node affinity goes by, as after an upgrade has replaced the DaemonSet.
     fn clear_void_labels(&mut self, cluster: &Snapshot, rollout: Rollout) {
-        for node in cluster
-            .all(NODE)
-            .filter(|it| it.label(rollout.key).is_some())
-        {
+        for node in cluster.nodes().filter(|it| it.label(rollout.key).is_some()) {
             let progress = cluster.progress(rollout, node);
             if !progress.is_away() && !self.moved.contains_key(node.name()) {
                 self.mark(rollout, node, progress);
@@ -276,8 +267,8 @@ impl Plan {
         }
     }
 
-    pub fn wait(&mut self, daemon_set: &'static str, nodes: &[&Value], until: Pods) {
-        let nodes = names(&those(nodes, Object::is_ready));
+    pub fn wait(&mut self, daemon_set: &'static str, nodes: &[&Node], until: Pods) {
+        let nodes = names(&those(nodes, Node::is_ready));
         if !nodes.is_empty() {
             self.steps.push(Step::Await {
                 daemon_set,
@@ -312,16 +303,16 @@ impl Plan {
     }
 }
 
-pub fn names(nodes: &[&Value]) -> Names {
+pub fn names(nodes: &[&Node]) -> Names {
     nodes.iter().map(|node| node.name().to_owned()).collect()
 }
 
-pub fn those<'a>(nodes: &[&'a Value], wanted: impl Fn(&Value) -> bool) -> Vec<&'a Value> {
+pub fn those<'a>(nodes: &[&'a Node], wanted: impl Fn(&Node) -> bool) -> Vec<&'a Node> {
     nodes.iter().copied().filter(|node| wanted(node)).collect()
 }
 
-pub fn labelled(cluster: &Snapshot, rollout: Rollout) -> Vec<&Value> {
-    let nodes = cluster.all(NODE);
+pub fn labelled(cluster: &Snapshot, rollout: Rollout) -> Vec<&Node> {
+    let nodes = cluster.nodes();
     nodes
         .filter(|node| node.label(rollout.key).or(node.label(UNVERIFIED)).is_some())
         .collect()
@@ -331,14 +322,14 @@ pub fn labelled(cluster: &Snapshot, rollout: Rollout) -> Vec<&Value> {
 pub fn unfinished(cluster: &Snapshot, rollout: Rollout) -> Names {
     let mut running = BTreeSet::new();
     if let Some(daemon_set) = cluster.daemon_set() {
-        running.extend(cluster.nodes_of(daemon_set).map(Object::name));
-        running.extend(cluster.pods_of(KUBE_PROXY).map(pod::node));
+        running.extend(cluster.nodes_of(daemon_set).map(Node::name));
+        running.extend(cluster.pods_of(KUBE_PROXY).filter_map(Pod::node));
     }
-    let is_unfinished = |node: &&Value| match cluster.progress(rollout, node) {
+    let is_unfinished = |node: &&Node| match cluster.progress(rollout, node) {
         Progress::Finished => false,
         Progress::Untouched => running.contains(node.name()),
         _ => true,
     };
-    let nodes = cluster.all(NODE).filter(is_unfinished);
+    let nodes = cluster.nodes().filter(is_unfinished);
     nodes.map(|node| node.name().to_owned()).collect()
 }

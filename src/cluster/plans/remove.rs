@@ -7,9 +7,9 @@ use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
 use crate::ansible::Kept;
 use crate::cluster::checks::{Check, config_source, dependents, owner, some_of};
 use crate::cluster::objects::backup::{self, Backup};
-use crate::cluster::objects::kubeadm::{self, Proxy};
+use crate::cluster::objects::kubeadm::{self, AddonState};
 use crate::cluster::objects::rollout::REMOVAL;
-use crate::cluster::objects::{KUBE_PROXY, Object, pod};
+use crate::cluster::objects::{KUBE_PROXY, NODE, Node};
 use crate::cluster::snapshot::Snapshot;
 use crate::model::release;
 use crate::rollout::progress::{Event, Progress};
@@ -24,6 +24,7 @@ pub fn plan(cluster: &Snapshot, request: &Request) -> Result<Plan> {
     delete_objects(&mut ending, cluster, request)?;
     plan.later_permissions = ending.steps.iter().filter_map(Step::permission).collect();
     let touched = plan.later_permissions.iter().map(|it| it.1.clone());
+    let touched = touched.filter(|it| it.kind != NODE);
     owner::check_objects(cluster, touched, None, &mut plan.findings);
 
     plan.pending = unfinished(cluster, REMOVAL);
@@ -60,8 +61,8 @@ fn take_off<'a>(
     plan: &mut Plan,
     cluster: &Snapshot,
     request: &Request,
-    chosen: &[&'a Value],
-) -> Vec<&'a Value> {
+    chosen: &[&'a Node],
+) -> Vec<&'a Node> {
     let nodes = plan.only_up(chosen, "left as they are, for a later run");
     let new = those(&nodes, |node| {
         !cluster.progress(REMOVAL, node).is_away() && cluster.daemon_set().is_some()
@@ -94,7 +95,7 @@ fn delete_objects(plan: &mut Plan, cluster: &Snapshot, request: &Request) -> Res
     if request.wait {
         let hosts = cluster
             .pods_of(KUBE_PROXY)
-            .filter_map(|it| cluster.node(pod::node(it)));
+            .filter_map(|it| cluster.node(it.node()?));
         plan.wait(KUBE_PROXY, &hosts.collect::<Vec<_>>(), Pods::Gone);
     }
     for target in kubeadm::supporting_objects().into_iter().rev() {
@@ -137,12 +138,12 @@ fn record_in_kubeadm(plan: &mut Plan, cluster: &Snapshot, keeps_config_map: bool
     let Some(settings) = cluster.get(&kubeadm::settings()) else {
         return Ok(());
     };
-    match kubeadm::proxy(settings)? {
-        Proxy::Disabled => {}
-        Proxy::Enabled => plan.edit(kubeadm::settings(), "proxy.disabled: true", |it| {
-            kubeadm::set_proxy_disabled(it, true)
+    match kubeadm::addon_state(settings)? {
+        AddonState::Disabled => {}
+        AddonState::Enabled => plan.edit(kubeadm::settings(), "proxy.disabled: true", |it| {
+            kubeadm::record(it, AddonState::Disabled)
         }),
-        Proxy::Unrecordable(version) => plan.findings.warn(format!(
+        AddonState::Unrecordable(version) => plan.findings.warn(format!(
             "kubeadm-config is {version}, which cannot record that kube-proxy is gone, so an \
              upgrade to 1.32 or later puts it back. Run this again once the cluster is at 1.31."
         )),

@@ -6,10 +6,10 @@ use serde_json::Value;
 use super::{Names, Plan, Pods, Request, Step, labelled, names, those};
 use crate::cluster::checks::{Check, Findings, config_source, some_of, version};
 use crate::cluster::objects::backup::Backup;
-use crate::cluster::objects::kubeadm::{self, Proxy};
+use crate::cluster::objects::kubeadm::{self, AddonState};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{KUBE_PROXY, NODE, Object, backup, mode_settings, pod};
+use crate::cluster::objects::{KUBE_PROXY, Node, Object, backup, mode_settings, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 use crate::model::release;
 use crate::ownership::Mode;
@@ -73,7 +73,7 @@ pub fn plan(
     } else if is_deleted {
         follow_upgrade(&mut plan, cluster, &mut daemon_set);
     }
-    let image = daemon_set.text(&pod::image_pointer(&daemon_set));
+    let image = daemon_set.text(&pod_spec::image_pointer(&daemon_set));
     if request.checks(Check::Version) && (is_deleted || choice.image.is_some()) {
         version::check_image(image, &cluster.version, &mut plan.findings);
     }
@@ -81,7 +81,7 @@ pub fn plan(
     let up = plan.only_up(&wanted, "kube-proxy starts there when they return");
 
     let chosen_names = names(&chosen);
-    let others = those(&cluster.all(NODE).collect::<Vec<_>>(), |node| {
+    let others = those(&cluster.nodes().collect::<Vec<_>>(), |node| {
         !chosen_names.contains(node.name())
     });
     let stay_off = those(&others, |node| match is_deleted {
@@ -130,7 +130,7 @@ pub fn plan(
     }
     if let Some(image) = choice.image.map(str::to_owned)
         && !is_deleted
-        && found.text(&pod::image_pointer(found)) != image
+        && found.text(&pod_spec::image_pointer(found)) != image
     {
         plan.edit(
             kubeadm::daemon_set(),
@@ -149,7 +149,7 @@ pub fn plan(
             kubeadm::daemon_set(),
             some_of(&chosen_names),
             some_of(
-                pod::spec(&daemon_set)
+                pod_spec::template(&daemon_set)
                     .entries("/nodeSelector")
                     .map(|(key, value)| format!("{key}={}", value.text("")))
             ),
@@ -193,8 +193,10 @@ pub fn plan(
 
 /// The cluster's upgrades have left the saved image behind. kubeadm would have changed only its tag.
 fn follow_upgrade(plan: &mut Plan, cluster: &Snapshot, daemon_set: &mut Value) {
-    let saved = daemon_set.text(&pod::image_pointer(daemon_set)).to_owned();
-    let releases = pod::image_release(&saved).zip(release(&cluster.version));
+    let saved = daemon_set
+        .text(&pod_spec::image_pointer(daemon_set))
+        .to_owned();
+    let releases = pod_spec::image_release(&saved).zip(release(&cluster.version));
     let without_digest = saved.split('@').next().unwrap_or_default();
     if let Some((repository, _)) = without_digest.rsplit_once(':')
         && releases.is_some_and(|(saved, now)| saved != now)
@@ -217,7 +219,7 @@ fn write_mode(
     saved: &Backup,
     asked: Mode,
     daemon_set: &Value,
-    nodes: &[&Value],
+    nodes: &[&Node],
 ) -> Result<()> {
     let target = kubeadm::config_map();
     let Some(config_map) = cluster.get(&target).or(saved.get(&target)) else {
@@ -234,8 +236,8 @@ fn write_mode(
         ));
         return Ok(());
     }
-    let image = daemon_set.text(&pod::image_pointer(daemon_set));
-    version::check_mode(asked.name(), image, &config, nodes, findings);
+    let image = daemon_set.text(&pod_spec::image_pointer(daemon_set));
+    version::check_mode(asked, image, &config, nodes, findings);
     // A restore ends an outage, so settings that conflict do not stop it.
     let (mut noted, none) = (Findings::default(), Overrides::default());
     let carried = mode_settings::carry(&config, own, asked, &none, &mut noted);
@@ -258,7 +260,7 @@ fn write_mode(
 }
 
 /// A batch's rollback. It needs only the live DaemonSet, and none of the checks.
-pub fn roll_back(cluster: &Snapshot, nodes: &[&Value]) -> Plan {
+pub fn roll_back(cluster: &Snapshot, nodes: &[&Node]) -> Plan {
     let mut plan = Plan::verifying(names(nodes));
     if let Some(mut daemon_set) = cluster.daemon_set().cloned() {
         REMOVAL.remove_affinity(&mut daemon_set);
@@ -275,16 +277,16 @@ pub fn roll_back(cluster: &Snapshot, nodes: &[&Value]) -> Plan {
 /// Otherwise upgrades would leave the restored kube-proxy at its old version.
 fn enable_in_kubeadm(plan: &mut Plan, cluster: &Snapshot) -> Result<()> {
     let settings = cluster.get(&kubeadm::settings());
-    if settings.map(kubeadm::proxy).transpose()? == Some(Proxy::Disabled) {
+    if settings.map(kubeadm::addon_state).transpose()? == Some(AddonState::Disabled) {
         plan.edit(kubeadm::settings(), "no proxy.disabled", |it| {
-            kubeadm::set_proxy_disabled(it, false)
+            kubeadm::record(it, AddonState::Enabled)
         });
     }
     Ok(())
 }
 
 fn set_image(daemon_set: &mut Value, image: &str) {
-    if let Some(field) = daemon_set.pointer_mut(&pod::image_pointer(daemon_set)) {
+    if let Some(field) = daemon_set.pointer_mut(&pod_spec::image_pointer(daemon_set)) {
         *field = image.into();
     }
 }

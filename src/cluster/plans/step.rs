@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::cluster::checks::replacement::StalePod;
 use crate::cluster::objects::rollout::Rollout;
-use crate::cluster::objects::{EVICTION, NODE, POD, Target};
+use crate::cluster::objects::{EVICTION, NODE, ObjectRef, POD};
 use crate::rollout::progress::Progress;
 use crate::rollout::some_of;
 
@@ -20,13 +20,13 @@ pub type Edit = Box<dyn Fn(Option<Value>) -> Result<Value>>;
 
 pub enum Step {
     Write {
-        target: Target,
+        target: ObjectRef,
         /// RBAC's word: `create` or `update`.
         verb: &'static str,
         what: Option<String>,
         change: Edit,
     },
-    Delete(Target),
+    Delete(ObjectRef),
     Mark {
         node: String,
         rollout: Rollout,
@@ -76,14 +76,14 @@ impl Step {
     }
 
     /// The verb and object that the step needs leave for. `None` where it can do without any.
-    pub fn permission(&self) -> Option<(&'static str, Target)> {
+    pub fn permission(&self) -> Option<(&'static str, ObjectRef)> {
         match self {
             Self::Write { target, verb, .. } => Some((verb, target.clone())),
             Self::Delete(target) => Some(("delete", target.clone())),
             Self::Mark { .. } | Self::Swap { .. } | Self::Cordon { .. } => {
-                Some(("patch", NODE.at("", "")))
+                Some(("patch", NODE.named("")))
             }
-            Self::Evict { .. } => Some(("create", EVICTION.at("", ""))),
+            Self::Evict { .. } => Some(("create", EVICTION.named(""))),
             Self::Restart(pods) => Some(("delete", POD.at(&pods.first()?.namespace, ""))),
             Self::Await { .. } | Self::KeepPods | Self::NextBatch => None,
         }

@@ -11,9 +11,9 @@ use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes};
 use crate::cluster::checks::{Findings, hazards};
 use crate::cluster::fetch::Scope;
 use crate::cluster::locking::{self, Lock};
+use crate::cluster::objects::kubeadm;
 use crate::cluster::objects::lease::Claim;
 use crate::cluster::objects::rollout::{self, REMOVAL};
-use crate::cluster::objects::{KUBELET_VERSION, Object, kubeadm, node_addresses};
 use crate::cluster::plans::switch::under_way;
 use crate::cluster::preflight;
 use crate::cluster::server::Server;
@@ -61,8 +61,8 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
         match nodes.identify(name, &host.node.trim().to_lowercase(), &host.machine) {
             Identity::Proved(node) => {
                 let options = json!({
-                    "node_addresses": node_addresses(node),
-                    "kubelet_version": node.text(KUBELET_VERSION),
+                    "node_addresses": node.primary_addresses(),
+                    "kubelet_version": node.info().kubelet_version,
                     "pod_cidrs": pod_cidrs,
                 });
                 info_options.insert(name.clone(), options);

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::{Member, Reconciler, Refusals};
-use crate::cluster::objects::{Kind, NAMESPACE, NODE, Object, node_machine};
+use crate::cluster::objects::{ApiKind, NAMESPACE, Node, Object};
 use crate::cluster::services::unless_forbidden;
 use crate::cluster::snapshot::{self, Snapshot};
 use crate::rollout::check::{Check, Refusal};
@@ -18,7 +18,7 @@ pub const NOT_THEIR_CLUSTER: &str =
     "its kubeconfig is for another cluster than that of these hosts";
 
 pub enum Identity<'a> {
-    Proved(&'a Value),
+    Proved(&'a Node),
     Mismatch(Refusal),
     NoNode,
 }
@@ -30,7 +30,7 @@ pub struct Nodes<'a> {
 
 impl<'a> Nodes<'a> {
     pub fn of(cluster: &'a Snapshot) -> Self {
-        let machines = cluster.all(NODE).map(|it| (it.name(), node_machine(it)));
+        let machines = cluster.nodes().map(|it| (it.name(), it.machine()));
         Self {
             cluster,
             machines: machines.collect(),
@@ -55,8 +55,8 @@ impl<'a> Nodes<'a> {
     }
 }
 
-fn mismatch(node: &Value, machine: &Machine, proved: &[&str]) -> Refusal {
-    let difference = node_machine(node).difference(machine);
+fn mismatch(node: &Node, machine: &Machine, proved: &[&str]) -> Refusal {
+    let difference = node.machine().difference(machine);
     let (problem, remedy) = match proved {
         [] => (
             format!("this host is not the machine of the Node of its name: {difference}"),
@@ -88,7 +88,7 @@ impl Member {
 impl Reconciler<'_> {
     /// Each call may go through another control-plane host, with another kubeconfig.
     pub(super) fn require_own_cluster(&mut self) -> Result<()> {
-        let namespace = Kind::new("Namespace", "v1", "namespaces").at("", NAMESPACE);
+        let namespace = ApiKind::new("Namespace", "v1", "namespaces").named(NAMESPACE);
         let uid = |object: Value| object.text("/metadata/uid").to_owned();
         let found = ClusterInfo {
             server: self.server.address(),
@@ -175,7 +175,7 @@ pub fn no_node(name: &str, cluster: &Snapshot) -> Refusal {
         remedy: format!(
             "Check that the inventory and the kubeconfig are of the same cluster, and that \
              unproxy_node_name is right. Its Nodes are {}",
-            some_of(cluster.all(NODE).map(Object::name))
+            some_of(cluster.nodes().map(Node::name))
         ),
     }
 }

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::Reconciler;
 use super::procedure::View;
 use crate::cluster::checks::scheduling::without_our_edits;
 use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{NODE, Object, kubeadm};
+use crate::cluster::objects::{Node, kubeadm};
 use crate::cluster::plans::Names;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::State;
@@ -35,12 +34,12 @@ impl LeftOut {
         let saved = cluster.backup().unwrap_or_default();
         let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
         let daemon_set = daemon_set.map(without_our_edits);
-        let is_ours = |node: &Value| {
+        let is_ours = |node: &Node| {
             node.label("kubernetes.io/os")
                 .is_none_or(|os| os == "linux")
                 && daemon_set.as_ref().is_none_or(|own| runs_on(own, node))
         };
-        let is_finished = |node: &Value| match view.run.operation {
+        let is_finished = |node: &Node| match view.run.operation {
             Operation::Remove => cluster.progress(REMOVAL, node) == Progress::Finished,
             Operation::Switch => cluster.progress(SWITCH, node) == Progress::Finished,
             _ => false,
@@ -48,7 +47,7 @@ impl LeftOut {
         let specs = view.members.iter().map(|it| &it.host.spec);
         let states = BTreeMap::from_iter(specs.map(|it| (&*it.node, it.status.state)));
         let mut found = Self::default();
-        for node in cluster.all(NODE) {
+        for node in cluster.nodes() {
             let name = node.name().to_owned();
             let cause = match states.get(node.name()) {
                 Some(State::Unreachable) => Cause::Unreachable,

@@ -1,8 +1,7 @@
 //! One host of a run, with its settings read.
 
-use serde_json::Value;
-
 use crate::ansible::trace;
+use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Check;
 use crate::rollout::lifecycle::{Event, State};
@@ -71,7 +70,7 @@ impl Member {
         self.host.spec.change == Some(change)
     }
 
-    pub fn node<'a>(&self, cluster: &'a Snapshot) -> Option<&'a Value> {
+    pub fn node<'a>(&self, cluster: &'a Snapshot) -> Option<&'a Node> {
         cluster.node(&self.host.spec.node)
     }
 

@@ -3,10 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::member::Member;
-use crate::cluster::objects::kubeadm;
+use crate::cluster::objects::{Node, kubeadm};
 use crate::cluster::plans::Names;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Check;
@@ -54,7 +52,7 @@ impl Members {
         &self,
         cluster: &'a Snapshot,
         wanted: impl Fn(&Member) -> bool,
-    ) -> Vec<&'a Value> {
+    ) -> Vec<&'a Node> {
         let due = self.in_state(State::Pending).filter(|it| wanted(it));
         due.filter_map(|it| it.node(cluster)).collect()
     }

@@ -22,15 +22,14 @@ mod stages;
 mod switch;
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::api::{Unavailable, Unreachable};
 use super::apply::{Applied, Executor, Failure, Failures};
 use super::fetch::Scope;
 use super::locking;
+use super::objects::Node;
 use super::objects::lease::Denial;
 use super::objects::rollout::{CORDONED, REMOVAL, Rollout, SWITCH};
-use super::objects::{NODE, Object};
 use super::plans::{Names, Plan, Step};
 use super::server::{Needs, Server};
 use super::services::Endpoints;
@@ -300,21 +299,21 @@ fn concerns_this_call(error: &anyhow::Error) -> bool {
 }
 
 fn half_done(cluster: &Snapshot) -> Names {
-    let is_half_done = |node: &&Value| {
+    let is_half_done = |node: &&Node| {
         let mut rollouts = [REMOVAL, SWITCH].into_iter();
         rollouts.any(|rollout| cluster.progress(rollout, node).is_half_done())
     };
-    let nodes = cluster.all(NODE).filter(is_half_done);
+    let nodes = cluster.nodes().filter(is_half_done);
     nodes.map(|it| it.name().to_owned()).collect()
 }
 
 /// Also what a killed run cordoned. A node that may have no Services takes no pods.
 fn uncordon(cluster: &Snapshot) -> Vec<Step> {
     let half_done = half_done(cluster);
-    let is_due = |node: &&Value| node.label(CORDONED).is_some() && !half_done.contains(node.name());
-    let step = |node: &Value| Step::Cordon {
+    let is_due = |node: &&Node| node.label(CORDONED).is_some() && !half_done.contains(node.name());
+    let step = |node: &Node| Step::Cordon {
         node: node.name().into(),
         cordoned: false,
     };
-    cluster.all(NODE).filter(is_due).map(step).collect()
+    cluster.nodes().filter(is_due).map(step).collect()
 }

@@ -1,11 +1,10 @@
 //! What the stages ask of an operation, in the order of a run. It only reads, and returns its answer.
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::member::Member;
 use super::members::Members;
-use crate::cluster::objects::Object;
+use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::{REMOVAL, Rollout};
 use crate::cluster::plans::{Names, Plan, Request};
 use crate::cluster::server::Needs;
@@ -25,12 +24,12 @@ pub struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    pub fn due(self, wanted: impl Fn(&Member) -> bool) -> Vec<&'a Value> {
+    pub fn due(self, wanted: impl Fn(&Member) -> bool) -> Vec<&'a Node> {
         self.members.due(self.cluster, wanted)
     }
 
     /// For all that is to happen to these nodes, up to the record that they are finished.
-    pub fn request(self, nodes: &[&'a Value]) -> Request<'a> {
+    pub fn request(self, nodes: &[&'a Node]) -> Request<'a> {
         let present = self.members.iter().filter(|it| it.is_up());
         Request {
             nodes: Some(nodes.iter().map(|it| it.name()).collect()),
@@ -43,7 +42,7 @@ impl<'a> View<'a> {
     }
 
     /// Only for the exchange of their pods.
-    pub fn batch_request(self, nodes: &[&'a Value]) -> Request<'a> {
+    pub fn batch_request(self, nodes: &[&'a Node]) -> Request<'a> {
         Request {
             finished: false,
             ..self.request(nodes)
@@ -86,7 +85,7 @@ pub trait Procedure {
     }
 
     /// The exchange of a batch's pods. `nodes` may be empty where the batch needs only a purge.
-    fn begin(&self, _view: View, _nodes: &[&Value]) -> Result<Plan> {
+    fn begin(&self, _view: View, _nodes: &[&Node]) -> Result<Plan> {
         Ok(Plan::default())
     }
 
@@ -94,7 +93,7 @@ pub trait Procedure {
     fn roll_back(
         &self,
         _view: View,
-        _nodes: &[&Value],
+        _nodes: &[&Node],
         _change: Change,
     ) -> Result<(Plan, Option<Mode>)> {
         Ok((Plan::default(), None))

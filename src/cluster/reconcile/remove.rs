@@ -5,12 +5,12 @@
 //! off again. After the last Node, the objects are deleted.
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::member::Member;
 use super::members::Members;
 use super::procedure::{Checked, Procedure, View, Words};
 use crate::cluster::checks::replacement;
+use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::plans::{self, Names, Plan, Step};
 use crate::cluster::preflight::{self, Dependants};
@@ -51,7 +51,7 @@ impl Procedure for Removal {
         let agents = replacement::agents(view.cluster);
         Ok(Checked {
             plan,
-            replacement: agents.map(|it| it.product.name.to_owned()).collect(),
+            replacement: agents.map(|it| it.product.plugin.name.to_owned()).collect(),
             ..Checked::default()
         })
     }
@@ -64,7 +64,7 @@ impl Procedure for Removal {
         }
     }
 
-    fn begin(&self, view: View, nodes: &[&Value]) -> Result<Plan> {
+    fn begin(&self, view: View, nodes: &[&Node]) -> Result<Plan> {
         let mut plan = match nodes {
             [] => Plan::default(),
             _ => plans::remove::plan(view.cluster, &view.batch_request(nodes))?,
@@ -74,7 +74,7 @@ impl Procedure for Removal {
         Ok(plan)
     }
 
-    fn roll_back(&self, view: View, nodes: &[&Value], _: Change) -> Result<(Plan, Option<Mode>)> {
+    fn roll_back(&self, view: View, nodes: &[&Node], _: Change) -> Result<(Plan, Option<Mode>)> {
         let plan = plans::restore::roll_back(view.cluster, nodes);
         Ok((plan, view.run.configured_mode))
     }

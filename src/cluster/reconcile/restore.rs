@@ -4,10 +4,10 @@
 //! kube-proxy off it. At the end, so do the nodes that no batch could take.
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::procedure::{Aim, Checked, Procedure, View, Words};
 use super::{Member, half_done};
+use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::plans::{self, Names, Plan, Request, labelled, names, those};
 use crate::cluster::preflight;
@@ -33,7 +33,7 @@ impl Procedure for Restoration {
     }
 
     fn pending(&self, view: View) -> Result<Names> {
-        let is_marked = |node: &Value| view.cluster.progress(REMOVAL, node) != Progress::Untouched;
+        let is_marked = |node: &Node| view.cluster.progress(REMOVAL, node) != Progress::Untouched;
         Ok(names(&those(&labelled(view.cluster, REMOVAL), is_marked)))
     }
 
@@ -66,7 +66,7 @@ impl Procedure for Restoration {
         })
     }
 
-    fn begin(&self, view: View, nodes: &[&Value]) -> Result<Plan> {
+    fn begin(&self, view: View, nodes: &[&Node]) -> Result<Plan> {
         match nodes {
             [] => Ok(Plan::default()),
             _ => plan(view, &view.batch_request(nodes), names(nodes)),
@@ -113,7 +113,7 @@ fn plan(view: View, request: &Request, to_verify: Names) -> Result<Plan> {
 }
 
 /// The Nodes of the run's hosts that no batch can take.
-fn absent(view: View<'_>) -> Vec<&Value> {
+fn absent(view: View<'_>) -> Vec<&Node> {
     let absent = view.members.in_state(State::NotReady);
     let absent = absent.chain(view.members.in_state(State::Unreachable));
     absent.filter_map(|it| it.node(view.cluster)).collect()

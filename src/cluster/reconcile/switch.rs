@@ -5,10 +5,11 @@
 //! the nodes to kubeadm's DaemonSet again.
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::member::Member;
 use super::procedure::{Aim, Checked, Procedure, Standing, View, Words};
+use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::{INTERIM, Rollout, SWITCH};
 use crate::cluster::plans::switch::{Exchange, Goal, Phase, Switch};
 use crate::cluster::plans::{self, Names, Plan, names};
@@ -110,7 +111,7 @@ impl Procedure for ModeSwitch {
         })
     }
 
-    fn begin(&self, view: View, nodes: &[&Value]) -> Result<Plan> {
+    fn begin(&self, view: View, nodes: &[&Node]) -> Result<Plan> {
         match nodes {
             [] => Ok(Plan::default()),
             _ if any_changes(view, Change::Switch) => move_pods(view, nodes, Change::Switch),
@@ -121,7 +122,7 @@ impl Procedure for ModeSwitch {
     fn roll_back(
         &self,
         view: View,
-        nodes: &[&Value],
+        nodes: &[&Node],
         change: Change,
     ) -> Result<(Plan, Option<Mode>)> {
         let mode = under_way(view)?.map(|switch| match change {
@@ -211,7 +212,7 @@ fn any_changes(view: View, change: Change) -> bool {
 }
 
 /// To the temporary DaemonSet for `Change::Switch`, or else to kubeadm's.
-fn move_pods(view: View, nodes: &[&Value], change: Change) -> Result<Plan> {
+fn move_pods(view: View, nodes: &[&Node], change: Change) -> Result<Plan> {
     let mut plan = Plan::verifying(names(nodes));
     let exchange = Exchange {
         gapless: Some(view.run.gapless),

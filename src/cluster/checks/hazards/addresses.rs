@@ -4,11 +4,9 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use serde_json::Value;
-
 use super::balancers;
-use crate::cluster::checks::{Check, Findings, service, some_of};
-use crate::cluster::objects::{NODE, Object, kubeadm};
+use crate::cluster::checks::{Check, Findings, some_of};
+use crate::cluster::objects::{Service, kubeadm};
 use crate::cluster::snapshot::Snapshot;
 
 const USES_PRIVATE_NETWORK: &str = "load-balancer.hetzner.cloud/use-private-ip";
@@ -20,26 +18,25 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
 }
 
 /// "namespace/name (what `describe` says)" for each Service with an outside address that it knows.
-fn holders(cluster: &Snapshot, describe: impl Fn(&Value, IpAddr) -> Option<String>) -> String {
-    some_of(service::proxied(cluster).filter_map(|it| {
-        let mut addresses = service::external_addresses(it).chain(service::balancer_addresses(it));
-        let found = addresses.find_map(|address| describe(it, address))?;
-        Some(format!("{} ({found})", service::full_name(it)))
+fn holders(cluster: &Snapshot, describe: impl Fn(&Service, IpAddr) -> Option<String>) -> String {
+    some_of(cluster.proxied().filter_map(|service| {
+        let found = (service.outside_addresses()).find_map(|address| describe(service, address))?;
+        Some(format!("{} ({found})", service.full_name()))
     }))
 }
 
 fn check_nodes(cluster: &Snapshot, findings: &mut Findings) {
     let mut nodes: BTreeMap<IpAddr, &str> = BTreeMap::new();
-    for node in cluster.all(NODE) {
-        let addresses = node.items("/status/addresses").iter();
-        let internal = addresses.filter(|it| it["type"] == "InternalIP");
-        let parsed = internal.filter_map(|it| it.text("/address").parse().ok());
-        nodes.extend(parsed.map(|address| (address, node.name())));
+    for node in cluster.nodes() {
+        nodes.extend(
+            node.addresses(&["InternalIP"])
+                .map(|address| (address, node.name())),
+        );
     }
-    let clashes = holders(cluster, |_, it| {
-        Some(format!("{it} of {}", nodes.get(&it)?))
+    let clashes = holders(cluster, |_, address| {
+        Some(format!("{address} of {}", nodes.get(&address)?))
     });
-    if !clashes.is_empty() && cluster.all(NODE).nth(1).is_some() {
+    if !clashes.is_empty() && cluster.nodes().nth(1).is_some() {
         findings.refuse(
             Check::ServiceAddresses,
             format!(
@@ -57,13 +54,10 @@ fn check_control_plane(cluster: &Snapshot, findings: &mut Findings) {
     let mut endpoints = kubeadm::api_endpoints(settings, cluster.get(&kubeadm::config_map()));
     endpoints.extend(balancers::kube_vip_endpoints(cluster));
     // A Service on the API server's own port carries that traffic today, and goes on doing so.
-    let carries = |service: &Value, port: u16| {
-        let mut ports = service.items("/spec/ports").iter();
-        ports.any(|it| it["port"] == port)
-    };
+    let carries = |service: &Service, port| service.spec.ports.iter().any(|own| own.port == port);
     let clashes = holders(cluster, |service, address| {
-        let mut there = endpoints.iter().filter(|it| it.ip() == address);
-        let is_lost = there.any(|it| !carries(service, it.port()));
+        let mut there = endpoints.iter().filter(|endpoint| endpoint.ip() == address);
+        let is_lost = there.any(|endpoint| !carries(service, endpoint.port()));
         is_lost.then(|| address.to_string())
     });
     if !clashes.is_empty() {
@@ -95,9 +89,9 @@ fn check_cloud_balancers(cluster: &Snapshot, findings: &mut Findings) {
         their status (Hetzner: the annotation load-balancer.hetzner.cloud/hostname), or use \
         nftables mode";
     let is_balancers =
-        |service: &Value, address| service::balancer_addresses(service).any(|it| it == address);
+        |service: &Service, address| service.balancer_addresses().any(|own| own == address);
     let certain = holders(cluster, |service, address| {
-        let is_private = matches!(address, IpAddr::V4(it) if it.is_private());
+        let is_private = matches!(address, IpAddr::V4(address) if address.is_private());
         let connects_from_it = service.annotation(USES_PRIVATE_NETWORK) == Some("true");
         (connects_from_it && is_private && is_balancers(service, address))
             .then(|| address.to_string())
@@ -109,9 +103,7 @@ fn check_cloud_balancers(cluster: &Snapshot, findings: &mut Findings) {
         );
         return findings.refuse(Check::ServiceAddresses, problem, REMEDY);
     }
-    let is_in_a_cloud = cluster
-        .all(NODE)
-        .any(|it| !it.text("/spec/providerID").is_empty());
+    let is_in_a_cloud = cluster.nodes().any(|it| it.spec.provider_id.is_some());
     let suspects = holders(cluster, |service, address| {
         is_balancers(service, address).then(|| address.to_string())
     });

@@ -5,32 +5,32 @@ use std::net::SocketAddr;
 
 use crate::cluster::checks::program::{Program, is_true};
 use crate::cluster::checks::{Check, Findings};
-use crate::cluster::objects::{DAEMON_SET, Kind, Object, POD, Target, kubeadm, pod};
+use crate::cluster::objects::{ApiKind, DAEMON_SET, Object, Pod, kubeadm};
 use crate::cluster::snapshot::Snapshot;
 
 const METALLB: &str = "metallb.io/v1beta1";
-pub const LAYER_2: Kind = Kind::new("L2Advertisement", METALLB, "l2advertisements");
-pub const BGP: Kind = Kind::new("BGPAdvertisement", METALLB, "bgpadvertisements");
+pub const LAYER_2: ApiKind = ApiKind::new("L2Advertisement", METALLB, "l2advertisements");
+pub const BGP: ApiKind = ApiKind::new("BGPAdvertisement", METALLB, "bgpadvertisements");
 
 const REMEDY: &str = "Set ipvs.strictARP: true in unproxy_proxy_config \
                       (in Kubespray's inventory also kube_proxy_strict_arp)";
 
 /// Whether the cluster serves its load balancers' addresses by itself.
 pub fn has_own(cluster: &Snapshot) -> bool {
-    let serves = |it: Program| it.name() == "kube-vip" && is_set(it, "services", "svc_enable");
-    programs(cluster).any(|(_, program)| is_speaker(program) || serves(program))
+    let serves = |program: Program| {
+        program.name() == "kube-vip" && is_set(program, "services", "svc_enable")
+    };
+    programs(cluster).any(|program| is_speaker(program) || serves(program))
 }
 
 /// The control plane's floating addresses.
 pub fn kube_vip_endpoints(cluster: &Snapshot) -> impl Iterator<Item = SocketAddr> {
-    let found = programs(cluster)
-        .map(|it| it.1)
-        .filter(|it| it.name() == "kube-vip");
-    found.filter_map(|it| {
+    let found = programs(cluster).filter(|it| it.name() == "kube-vip");
+    found.filter_map(|program| {
         let mut given = ["address", "vip_address"].into_iter();
-        let address = given.find_map(|name| it.text_of(name).parse().ok())?;
-        let port = it.text_of("port").parse().unwrap_or(kubeadm::API_PORT);
-        is_set(it, "controlplane", "cp_enable").then_some(SocketAddr::new(address, port))
+        let address = given.find_map(|name| program.text_of(name).parse().ok())?;
+        let port = program.text_of("port").parse().unwrap_or(kubeadm::API_PORT);
+        is_set(program, "controlplane", "cp_enable").then_some(SocketAddr::new(address, port))
     })
 }
 
@@ -39,7 +39,7 @@ fn is_set(program: Program, flag: &str, variable: &str) -> bool {
 }
 
 pub fn has_metallb(cluster: &Snapshot) -> bool {
-    programs(cluster).any(|(_, program)| is_speaker(program))
+    programs(cluster).any(is_speaker)
 }
 
 pub fn check(cluster: &Snapshot, findings: &mut Findings) {
@@ -48,7 +48,7 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
         && !cluster.forbidden.contains(&LAYER_2)
         && cluster.all(BGP).next().is_some();
     let mut refused = Vec::new();
-    for (workload, program) in programs(cluster) {
+    for program in programs(cluster) {
         let is_kube_vip = program.name() == "kube-vip" && is_set(program, "arp", "vip_arp");
         let product = if is_speaker(program) && !is_bgp_alone {
             "MetalLB"
@@ -66,6 +66,7 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
         // Static pods are one to a node.
         if !refused.contains(&product) {
             refused.push(product);
+            let workload = program.pod.holder();
             let problem = format!(
                 "{product} ({workload}) announces Service addresses by ARP, and without \
                  strictARP every node would answer for them"
@@ -76,14 +77,10 @@ pub fn check(cluster: &Snapshot, findings: &mut Findings) {
 }
 
 /// Of the DaemonSets, and of the pods that no DaemonSet makes.
-fn programs(cluster: &Snapshot) -> impl Iterator<Item = (Target, Program<'_>)> {
-    let is_loose = |it: &&_| pod::controller(it).is_none_or(|owner| owner["kind"] != "DaemonSet");
-    let pods = cluster.all(POD).filter(is_loose).map(|it| (POD, it));
-    let daemon_sets = cluster.all(DAEMON_SET).map(|it| (DAEMON_SET, it));
-    daemon_sets.chain(pods).flat_map(|(kind, workload)| {
-        let target = kind.at(workload.namespace(), workload.name());
-        Program::all_of(cluster, workload).map(move |program| (target.clone(), program))
-    })
+fn programs(cluster: &Snapshot) -> impl Iterator<Item = Program<'_>> {
+    let loose = cluster.pods().filter_map(Pod::own_spec);
+    let specs = cluster.templates(DAEMON_SET).chain(loose);
+    specs.flat_map(|it| Program::all_of(cluster, it))
 }
 
 /// Other products have a BGP `speaker` too, and a mirror may rename the image.

@@ -3,11 +3,12 @@
 use serde_json::Value;
 
 use crate::cluster::checks::dns_cache::{self, DnsCache};
-use crate::cluster::checks::{Check, Findings, replacement, service, warn_if_forbidden};
-use crate::cluster::objects::{DAEMON_SET, Kind, Object};
+use crate::cluster::checks::{Check, Findings, replacement, warn_if_forbidden};
+use crate::cluster::objects::{ApiKind, Object};
 use crate::cluster::snapshot::Snapshot;
+use crate::network_plugins::REPLACEMENTS;
 
-pub const REDIRECT: Kind = Kind::new(
+pub const REDIRECT: ApiKind = ApiKind::new(
     "CiliumLocalRedirectPolicy",
     "cilium.io/v2",
     "ciliumlocalredirectpolicies",
@@ -33,12 +34,13 @@ pub fn check_removal(cluster: &Snapshot, findings: &mut Findings) {
     for cache in dns_cache::find(cluster) {
         let is_redirected = cluster.all(REDIRECT).any(|it| redirects(it, &cache));
         if !is_redirected && !replacement::singles_out(cluster, cache.service) {
+            let ways = (REPLACEMENTS.iter())
+                .filter_map(|it| Some(format!("{} {}", it.name, it.how_to_spare_dns?)));
             findings.warn(format!(
-                "{}, so the replacement will send queries past it. Give Cilium a \
-                 CiliumLocalRedirectPolicy, Calico the annotation \
-                 projectcalico.org/natExcludeService on that Service, or Antrea the Service in \
-                 antreaProxy.skipServices; or point kubelet's clusterDNS at the link-local address.",
-                describe(&cache)
+                "{}, so the replacement will send queries past it. Give {}; or point kubelet's \
+                 clusterDNS at the link-local address.",
+                describe(&cache),
+                Vec::from_iter(ways).join(", ")
             ));
             warn_if_forbidden(cluster, REDIRECT, "whether one does that already", findings);
         }
@@ -47,16 +49,16 @@ pub fn check_removal(cluster: &Snapshot, findings: &mut Findings) {
 
 fn redirects(policy: &Value, cache: &DnsCache) -> bool {
     let from = policy.at("/spec/redirectFrontend");
-    let by_name = from.text("/serviceMatcher/serviceName") == cache.service.name()
-        && from.text("/serviceMatcher/namespace") == cache.service.namespace();
+    let by_name = from.text("/serviceMatcher/serviceName") == cache.service.metadata.name
+        && from.text("/serviceMatcher/namespace") == cache.service.metadata.namespace;
     by_name || from.text("/addressMatcher/ip").parse() == Ok(cache.address)
 }
 
 fn describe(cache: &DnsCache) -> String {
-    let daemon_set = DAEMON_SET.at(cache.daemon_set.namespace(), cache.daemon_set.name());
+    let daemon_set = cache.pod.holder();
     format!(
         "node-local-dns ({daemon_set}) listens on {}, the address of the Service {}",
         cache.address,
-        service::full_name(cache.service)
+        cache.service.full_name()
     )
 }

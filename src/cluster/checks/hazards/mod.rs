@@ -5,10 +5,8 @@ pub mod balancers;
 pub mod dns;
 pub mod monitoring;
 
-use serde_json::Value;
-
-use super::{Findings, replacement, service, warn_if_forbidden};
-use crate::cluster::objects::{DAEMON_SET, NODE, Object, SERVICE};
+use super::{Findings, replacement, warn_if_forbidden};
+use crate::cluster::objects::{DAEMON_SET, SERVICE, Service};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
@@ -32,7 +30,7 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
             monitoring::check(cluster, findings);
             dns::check_removal(cluster, findings);
             if may_have_outside_clients(cluster) {
-                let nodes: Vec<_> = cluster.all(NODE).collect();
+                let nodes: Vec<_> = cluster.nodes().collect();
                 findings.warn(replacement::healthz_warning(cluster, &nodes));
             }
             (
@@ -66,12 +64,6 @@ fn warn_of_node_ports(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings
     }
 }
 
-/// Whether any Service has a node port or a load balancer.
 fn may_have_outside_clients(cluster: &Snapshot) -> bool {
-    let is_exposed = |service: &Value| {
-        let mut ports = service.items("/spec/ports").iter();
-        ports.any(|it| it["nodePort"].is_number())
-            || !service.items("/status/loadBalancer/ingress").is_empty()
-    };
-    cluster.forbidden.contains(&SERVICE) || service::proxied(cluster).any(is_exposed)
+    cluster.forbidden.contains(&SERVICE) || cluster.proxied().any(Service::is_exposed)
 }

@@ -9,7 +9,7 @@ use crate::rollout::elsewhere;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remedy {
     /// It has settings for kube-proxy: one that turns it off, and one for the mode.
-    Settings(&'static str, &'static str),
+    Configure(&'static str, &'static str),
     /// It only applies manifests. A change made there would reach all nodes at once, unchecked.
     Pause(&'static str),
 }
@@ -17,7 +17,7 @@ pub enum Remedy {
 impl Remedy {
     pub fn for_change(self, to: Option<Mode>) -> String {
         match self {
-            Self::Settings(off, mode) => elsewhere::remedy(to, off, mode),
+            Self::Configure(off, mode) => elsewhere::remedy(to, off, mode),
             Self::Pause(how) => format!(
                 "{how}, and run this with the check owner skipped. Then make the same change in \
                  its source, before it applies that again"
@@ -26,27 +26,27 @@ impl Remedy {
     }
 }
 
-pub const K3S: Remedy = Remedy::Settings(
+pub const K3S: Remedy = Remedy::Configure(
     "set disable-kube-proxy: true in /etc/rancher/k3s/config.yaml on each server, and restart k3s on every node",
     "put proxy-mode=MODE under kube-proxy-arg in /etc/rancher/k3s/config.yaml on every node, and restart k3s",
 );
-pub const RKE2: Remedy = Remedy::Settings(
+pub const RKE2: Remedy = Remedy::Configure(
     "set disable-kube-proxy: true in /etc/rancher/rke2/config.yaml on each server, and restart RKE2 on every node",
     "put proxy-mode=MODE under kube-proxy-arg in /etc/rancher/rke2/config.yaml on every node, and restart RKE2",
 );
-pub const KOPS: Remedy = Remedy::Settings(
+pub const KOPS: Remedy = Remedy::Configure(
     "set spec.kubeProxy.enabled: false with `kops edit cluster`, then update the cluster and roll its nodes",
     "set spec.kubeProxy.proxyMode with `kops edit cluster`, then update the cluster and roll its nodes",
 );
-pub const TALOS: Remedy = Remedy::Settings(
+pub const TALOS: Remedy = Remedy::Configure(
     "set cluster.proxy.disabled in the Talos machine configuration, and delete the DaemonSet",
     "set cluster.proxy.mode in the Talos machine configuration, and run `talosctl upgrade-k8s`",
 );
-pub const STATIC_POD: Remedy = Remedy::Settings(
+pub const STATIC_POD: Remedy = Remedy::Configure(
     "take its manifest out of kubelet's manifest folder",
     "edit its manifest in kubelet's manifest folder",
 );
-pub const INSTALLER: Remedy = Remedy::Settings(
+pub const INSTALLER: Remedy = Remedy::Configure(
     "remove kube-proxy with the tool that installed it",
     "use the tool that installed it",
 );
@@ -66,7 +66,7 @@ const OWNERS: &[Owner] = &[
         name: "EKS",
         marks: &["eks.amazonaws.com/component"],
         writers: &["eks"],
-        remedy: Remedy::Settings(
+        remedy: Remedy::Configure(
             "delete the kube-proxy add-on in EKS (`aws eks delete-addon`), or its DaemonSet if it is no add-on",
             "set mode in the configuration of the kube-proxy add-on in EKS",
         ),
@@ -75,7 +75,7 @@ const OWNERS: &[Owner] = &[
         name: "AKS",
         marks: &["kubernetes.azure.com/managedby"],
         writers: &[],
-        remedy: Remedy::Settings(
+        remedy: Remedy::Configure(
             "set enabled to false in the cluster's kube-proxy configuration in AKS",
             "set mode in the cluster's kube-proxy configuration in AKS",
         ),
@@ -84,7 +84,7 @@ const OWNERS: &[Owner] = &[
         name: "k0s",
         marks: &["k0s.k0sproject.io/stack"],
         writers: &[],
-        remedy: Remedy::Settings(
+        remedy: Remedy::Configure(
             "set spec.network.kubeProxy.disabled in the k0s configuration",
             "set spec.network.kubeProxy.mode in the k0s configuration",
         ),
@@ -99,7 +99,7 @@ const OWNERS: &[Owner] = &[
         name: "Gardener",
         marks: &["resources.gardener.cloud/origin"],
         writers: &[],
-        remedy: Remedy::Settings(
+        remedy: Remedy::Configure(
             "set spec.kubernetes.kubeProxy.enabled: false in the Shoot",
             "set spec.kubernetes.kubeProxy.mode in the Shoot",
         ),
@@ -156,7 +156,7 @@ const OWNERS: &[Owner] = &[
         name: "addon-manager",
         marks: &["addonmanager.kubernetes.io/mode"],
         writers: &[],
-        remedy: Remedy::Settings(
+        remedy: Remedy::Configure(
             "take its manifest out of /etc/kubernetes/addons, or use the provider's setting",
             "edit its manifest in /etc/kubernetes/addons, or use the provider's setting",
         ),
@@ -168,13 +168,13 @@ pub fn owner_of(object: &Value) -> Option<(&'static Owner, String)> {
     let is_on_it = |mark: &&&str| object.label(mark).or(object.annotation(mark)).is_some();
     let has_written = |writer: &&&str| {
         let mut entries = object.items("/metadata/managedFields").iter();
-        entries.any(|it| it["manager"] == **writer)
+        entries.any(|entry| entry["manager"] == **writer)
     };
     OWNERS.iter().find_map(|owner| {
         let mark = owner.marks.iter().find(is_on_it);
         let writer = owner.writers.iter().find(has_written);
-        let sign = mark.map(|it| format!("it has {it}"));
-        let sign = sign.or(writer.map(|it| format!("its managedFields name {it}")))?;
+        let sign = mark.map(|mark| format!("it has {mark}"));
+        let sign = sign.or(writer.map(|name| format!("its managedFields name {name}")))?;
         Some((owner, sign))
     })
 }

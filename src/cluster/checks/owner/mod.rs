@@ -9,8 +9,7 @@ use serde_json::Value;
 use super::{Check, Findings, some_of};
 use crate::cluster::objects::rollout::INTERIM;
 use crate::cluster::objects::{
-    DAEMON_SET, K3S_ARGUMENTS, KUBE_PROXY, KUBELET_VERSION, NAMESPACE, NODE, Object, POD, Target,
-    kubeadm, pod, scheduling,
+    DAEMON_SET, KUBE_PROXY, NAMESPACE, Node, Object, ObjectRef, kubeadm, pod_spec, scheduling,
 };
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
@@ -20,6 +19,8 @@ const CHECK: Check = Check::Owner;
 
 /// Argo CD 2 goes by it, but so do many templates.
 const INSTANCE: &str = "app.kubernetes.io/instance";
+/// On a Node of k3s: its command line, as a JSON list.
+const K3S_ARGUMENTS: &str = "k3s.io/node-args";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// Of whatever runs kube-proxy. `to` is the new mode, or `None` for a removal.
@@ -28,11 +29,11 @@ pub fn check(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
         findings.refuse(CHECK, problem, remedy.for_change(to));
     };
     for daemon_set in cluster.all_in(DAEMON_SET, NAMESPACE) {
-        let is_proxy =
-            daemon_set.name() == KUBE_PROXY || pod::proxy_container(daemon_set).is_some();
+        let spec = pod_spec::template(daemon_set);
+        let is_proxy = daemon_set.name() == KUBE_PROXY || pod_spec::proxy_container(spec).is_some();
         if is_proxy
             && daemon_set.name() != INTERIM
-            && !is_for_windows(cluster, daemon_set)
+            && !is_for_windows(cluster, spec)
             && let Some((why, remedy)) = installer(cluster, daemon_set)
         {
             let name = DAEMON_SET.in_system(daemon_set.name());
@@ -62,7 +63,7 @@ pub fn check(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
 /// another's, `check` has said all.
 pub fn check_objects(
     cluster: &Snapshot,
-    targets: impl IntoIterator<Item = Target>,
+    targets: impl IntoIterator<Item = ObjectRef>,
     to: Option<Mode>,
     findings: &mut Findings,
 ) {
@@ -108,9 +109,9 @@ fn manager(object: &Value) -> Option<(String, Remedy)> {
 fn installer(cluster: &Snapshot, daemon_set: &Value) -> Option<(String, Remedy)> {
     let has_kubeadm = cluster.get(&kubeadm::settings()).is_some();
     // Talos leaves no mark of its own on the DaemonSet.
-    let is_talos = |node: &Value| node.text("/status/nodeInfo/osImage").starts_with("Talos");
+    let is_talos = |node: &Node| node.info().os_image.starts_with("Talos");
     manager(daemon_set).or_else(|| {
-        Some(if !has_kubeadm && cluster.all(NODE).any(is_talos) {
+        Some(if !has_kubeadm && cluster.nodes().any(is_talos) {
             ("it belongs to Talos".into(), known::TALOS)
         } else if daemon_set.name() != KUBE_PROXY {
             (
@@ -130,71 +131,72 @@ fn installer(cluster: &Snapshot, daemon_set: &Value) -> Option<(String, Remedy)>
 
 /// Pods that deleting the DaemonSet would not end.
 fn loose_pods(cluster: &Snapshot) -> BTreeMap<(&'static str, Remedy), Vec<&str>> {
-    let is_kops = |it: &Value| it.label("kops.k8s.io/instancegroup").is_some();
-    let is_rke2 = |it: &Value| it.text(KUBELET_VERSION).contains("+rke2");
-    let static_pods = if cluster.all(NODE).any(is_rke2) {
+    let is_kops = |node: &Node| node.label("kops.k8s.io/instancegroup").is_some();
+    let is_rke2 = |node: &Node| node.info().kubelet_version.contains("+rke2");
+    let static_pods = if cluster.nodes().any(is_rke2) {
         ("under RKE2, as a static pod", known::RKE2)
-    } else if cluster.all(NODE).any(is_kops) {
+    } else if cluster.nodes().any(is_kops) {
         ("under kOps, as a static pod", known::KOPS)
     } else {
         ("as a static pod", known::STATIC_POD)
     };
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for it in cluster.all_in(POD, NAMESPACE) {
-        let owner = pod::controller(it).map_or("", |owner| owner.text("/kind"));
-        let is_live_proxy = pod::proxy_container(it).is_some() && !pod::has_ended(it);
-        if !is_live_proxy || owner == "DaemonSet" || is_for_windows(cluster, it) {
+    for pod in cluster.pods_in(NAMESPACE).filter(|it| !it.has_ended()) {
+        let Some(spec) = pod.own_spec().map(|it| it.fields) else {
+            continue;
+        };
+        if pod_spec::proxy_container(spec).is_none() || is_for_windows(cluster, spec) {
             continue;
         }
-        let group = if owner == "Node" || it.annotation("kubernetes.io/config.mirror").is_some() {
+        let group = if pod.is_static() {
             static_pods
         } else {
-            let remedy = Remedy::Settings(
+            let remedy = Remedy::Configure(
                 "delete those pods, or what makes them",
                 "change what makes those pods",
             );
             ("in pods that no DaemonSet owns", remedy)
         };
-        groups.entry(group).or_default().push(it.name());
+        groups.entry(group).or_default().push(pod.name());
     }
     groups
 }
 
 /// The servers decide for the agents too. Each Node lists its arguments, the config file's included.
 fn k3s_runs_it(cluster: &Snapshot) -> bool {
-    let runs_it = |node: &Value| {
-        let listed = node.annotation(K3S_ARGUMENTS).unwrap_or_default();
-        let words: Vec<String> = serde_json::from_str(listed).unwrap_or_default();
-        let flag = words.iter().rposition(|it| it == "--disable-kube-proxy");
-        let is_off = flag.is_some_and(|at| words.get(at + 1).is_none_or(|it| it != "false"));
-        !is_off && words.first().is_none_or(|it| it != "agent")
+    let runs_it = |node: &Node| {
+        let listed = node.metadata.annotations.get(K3S_ARGUMENTS);
+        let words = listed.and_then(|text| serde_json::from_str(text).ok());
+        let words: Vec<String> = words.unwrap_or_default();
+        let flag = words
+            .iter()
+            .rposition(|word| word == "--disable-kube-proxy");
+        let is_off = flag.is_some_and(|at| words.get(at + 1).is_none_or(|word| word != "false"));
+        !is_off && words.first().is_none_or(|word| word != "agent")
     };
-    let nodes = cluster.all(NODE);
+    let nodes = cluster.nodes();
     nodes
-        .filter(|it| it.text(KUBELET_VERSION).contains("+k3s"))
+        .filter(|it| it.info().kubelet_version.contains("+k3s"))
         .any(runs_it)
 }
 
-/// Windows nodes have a kube-proxy of their own, which stays. For a pod or a DaemonSet.
-fn is_for_windows(cluster: &Snapshot, object: &Value) -> bool {
+/// Windows nodes have a kube-proxy of their own, which stays.
+fn is_for_windows(cluster: &Snapshot, spec: &Value) -> bool {
     const OS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
-    let is_windows = |node: &Value| OS.iter().any(|it| node.label(it) == Some("windows"));
-    if let Some(node) = cluster.node(pod::node(object)) {
+    let is_windows = |node: &Node| OS.iter().any(|key| node.label(key) == Some("windows"));
+    if let Some(node) = spec["nodeName"].as_str().and_then(|it| cluster.node(it)) {
         return is_windows(node);
     }
-    let spec = pod::spec(object);
     let rules_out_linux = |rule: &Value| {
-        let lists_linux = rule.words("/values").any(|it| it == "linux");
+        let lists_linux = rule.words("/values").any(|os| os == "linux");
         OS.contains(&rule.text("/key"))
             && rule["operator"] == if lists_linux { "NotIn" } else { "In" }
     };
-    let terms = spec.items(
-        "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms",
-    );
+    let terms = scheduling::required_terms(spec);
     let is_off_linux = |term: &Value| term.items("/matchExpressions").iter().any(rules_out_linux);
     let chosen: Vec<_> = cluster
-        .all(NODE)
-        .filter(|it| scheduling::runs_on(object, it))
+        .nodes()
+        .filter(|it| scheduling::fits(spec, it))
         .collect();
     OS.iter().any(|it| spec["nodeSelector"][it] == "windows")
         || spec["os"]["name"] == "windows"

@@ -4,13 +4,14 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::route::Routes;
 use super::workloads::Workloads;
 use super::{Product, Setup, StalePod};
 use crate::cluster::checks::program::{Program, Unreadable};
-use crate::cluster::objects::{CONFIG_MAP, DEPLOYMENT, Object, POD, Target, pod};
+use crate::cluster::objects::{CONFIG_MAP, DEPLOYMENT, Node, Object, ObjectRef, Pod, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 
 pub struct Agent<'a> {
@@ -20,22 +21,27 @@ pub struct Agent<'a> {
     pub program: Program<'a>,
     /// The programs of the Deployments that it cannot start without.
     pub helpers: Vec<Program<'a>>,
-    ready_pods: BTreeMap<&'a str, &'a Value>,
+    ready_pods: BTreeMap<&'a str, &'a Pod>,
     routes: OnceCell<Routes<'a>>,
     workloads: OnceCell<Workloads<'a>>,
     setup_everywhere: OnceCell<Result<Rc<Setup>, Unreadable>>,
 }
 
 impl<'a> Agent<'a> {
-    pub fn new(cluster: &'a Snapshot, product: &'static Product, program: Program<'a>) -> Self {
-        let daemon_set = program.workload;
+    pub fn new(
+        cluster: &'a Snapshot,
+        product: &'static Product,
+        daemon_set: &'a Value,
+        program: Program<'a>,
+    ) -> Self {
         let ready_pods = cluster
-            .all_in(POD, daemon_set.namespace())
-            .filter(|it| pod::belongs_to(it, daemon_set.name()) && pod::is_serving(it))
-            .map(|it| (pod::node(it), it))
+            .pods_in(daemon_set.namespace())
+            .filter(|it| it.belongs_to(daemon_set.name()) && it.is_serving())
+            .filter_map(|it| Some((it.node()?, it)))
             .collect();
         let helpers = cluster
-            .all_in(DEPLOYMENT, daemon_set.namespace())
+            .templates(DEPLOYMENT)
+            .filter(|it| it.namespace == daemon_set.namespace())
             .flat_map(|it| Program::all_of(cluster, it))
             .filter(|it| Some(it.name()) == product.helper)
             .collect();
@@ -53,10 +59,10 @@ impl<'a> Agent<'a> {
     }
 
     pub fn is(&self, product: &Product) -> bool {
-        self.product.name == product.name
+        self.product.plugin.name == product.plugin.name
     }
 
-    pub fn setup(&self, node: &Value) -> Result<Rc<Setup>, Unreadable> {
+    pub fn setup(&self, node: &Node) -> Result<Rc<Setup>, Unreadable> {
         let read = || (self.product.setup)(self, node).map(Rc::new);
         match self.product.varies_by_node {
             true => read(),
@@ -65,24 +71,22 @@ impl<'a> Agent<'a> {
     }
 
     /// The ConfigMaps that its settings may be in.
-    pub fn config_maps(&self) -> Vec<Target> {
-        let workloads = self.helpers.iter().map(|it| it.workload);
-        let names = workloads
-            .chain([self.daemon_set])
-            .flat_map(pod::config_maps);
+    pub fn config_maps(&self) -> Vec<ObjectRef> {
+        let programs = self.helpers.iter().chain([&self.program]);
+        let names = programs.flat_map(|it| pod_spec::config_maps(it.pod.fields));
         let mounted = names.map(|name| CONFIG_MAP.at(self.daemon_set.namespace(), name));
         mounted.chain((self.product.config_maps)(self)).collect()
     }
 
     /// The ConfigMaps that its pods mount or take variables from.
     pub fn own_config_maps(&self) -> impl Iterator<Item = &'a Value> {
-        let names = pod::config_maps(self.daemon_set).into_iter();
+        let names = pod_spec::config_maps(self.program.pod.fields).into_iter();
         names.filter_map(|name| self.cluster.config_map(self.daemon_set.namespace(), name))
     }
 
     /// Another container of its pods.
     pub fn beside(&self, name: &str) -> Option<Program<'a>> {
-        Program::all_of(self.cluster, self.daemon_set).find(|it| it.name() == name)
+        Program::all_of(self.cluster, self.program.pod).find(|it| it.name() == name)
     }
 
     pub fn routes(&self) -> &Routes<'a> {
@@ -96,20 +100,20 @@ impl<'a> Agent<'a> {
 
     /// An image without a version tag counts as the newest.
     pub fn is_before(&self, release: (u32, u32)) -> bool {
-        let own = pod::image_release(self.program.container.text("/image"));
+        let own = pod_spec::image_release(self.program.container.text("/image"));
         own.is_some_and(|it| it < release)
     }
 
-    pub fn is_on(&self, node: &Value) -> bool {
+    pub fn is_on(&self, node: &Node) -> bool {
         self.setup(node).is_ok_and(|it| it.is_on)
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = &'a Value> {
+    pub fn nodes(&self) -> impl Iterator<Item = &'a Node> {
         self.cluster.nodes_of(self.daemon_set)
     }
 
     /// What to delete so that the agent starts again on that node.
-    pub fn to_restart(&self, node: &Value) -> Option<StalePod> {
+    pub fn to_restart(&self, node: &Node) -> Option<StalePod> {
         Some(StalePod {
             node: node.name().to_owned(),
             namespace: self.daemon_set.namespace().to_owned(),
@@ -118,49 +122,24 @@ impl<'a> Agent<'a> {
         })
     }
 
-    pub fn ready_pod(&self, node: &Value) -> Option<&'a Value> {
+    pub fn ready_pod(&self, node: &Node) -> Option<&'a Pod> {
         self.ready_pods.get(node.name()).copied()
     }
 
     /// Whether the pod was made from the DaemonSet's present template.
-    pub fn is_current(&self, pod: &Value) -> bool {
+    pub fn is_current(&self, pod: &Pod) -> bool {
         let status = &self.daemon_set["status"];
         let all_are = status["observedGeneration"] == self.daemon_set["metadata"]["generation"]
             && status["updatedNumberScheduled"] == status["desiredNumberScheduled"];
-        let generation = self.daemon_set.annotation(pod::TEMPLATE_GENERATION);
-        all_are || generation.is_some() && pod.label("pod-template-generation") == generation
+        let generation = self.daemon_set.annotation(pod_spec::TEMPLATE_GENERATION);
+        all_are
+            || generation.is_some()
+                && pod.metadata.labels.pod_template_generation.as_deref() == generation
     }
 
-    /// When the pod read its configuration. Cilium does that in the init container `config`.
-    pub fn started(&self, pod: &'a Value) -> &'a str {
-        let time = |list, name: &str, pointer| {
-            let status = pod.items(list).iter().find(|it| it["name"] == name)?;
-            status.at(pointer).as_str()
-        };
-        time(
-            "/status/initContainerStatuses",
-            super::cilium::BUILDER,
-            "/state/terminated/startedAt",
-        )
-        .or(time(
-            "/status/containerStatuses",
-            self.product.container,
-            "/state/running/startedAt",
-        ))
-        .unwrap_or(pod.text("/status/startTime"))
-    }
-
-    /// How a message names one of its programs.
-    pub fn describe(&self, program: Program) -> String {
-        let workload = program.workload;
-        let kind = match std::ptr::eq(workload, self.daemon_set) {
-            true => "DaemonSet",
-            false => "Deployment",
-        };
-        let whole = format!("{kind} {}/{}", workload.namespace(), workload.name());
-        match pod::container(workload, program.name()) {
-            Some(_) => whole,
-            None => format!("init container {} of {whole}", program.name()),
-        }
+    /// When the pod read its configuration.
+    pub fn started(&self, pod: &Pod) -> Option<Timestamp> {
+        let plugin = self.product.plugin;
+        pod.started(plugin.configurer.into_iter().chain([plugin.agent]))
     }
 }

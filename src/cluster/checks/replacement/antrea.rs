@@ -1,31 +1,34 @@
 //! Antrea's proxy, with `proxyAll`. All is in one file, which the agent reads when it starts.
 
+use jiff::Timestamp;
 use serde_json::Value;
 
-use super::omission::{Omission, Services};
+use super::omission::{Affected, Omission};
 use super::{Agent, Product, Setup};
 use crate::cluster::checks::program::{Setting, Unreadable};
-use crate::cluster::objects::Object;
+use crate::cluster::objects::{Node, Object};
+use crate::network_plugins::ANTREA;
 use crate::proxy_config::port_of;
 use crate::rollout::plugin::{HEALTHZ_PORT, Takeover};
 
 const KEY: &str = "antrea-agent.conf";
 
 pub const PRODUCT: Product = Product {
-    name: "Antrea",
-    container: "antrea-agent",
+    plugin: &ANTREA,
     helper: None,
+    settings: &[],
+    optional_kinds: |_| Vec::new(),
     config_maps: |_| Vec::new(),
     setup,
     varies_by_node: false,
+    check_change: |_, _, _, _| {},
+    check_restore: |_, _, _, _| {},
     how_to_turn_on: "Set antreaProxy.proxyAll in antrea-agent.conf, and restart its pods. That \
                      breaks open connections to external and load balancer IPs",
     how_to_route: "Set kubeAPIServerOverride in antrea-agent.conf to the API server's own address",
-    how_to_serve_healthz: "Antrea serves it from 2.5, unless disableServiceHealthCheckServer or \
-                           serviceHealthCheckServerBindAddress says otherwise",
 };
 
-fn setup(agent: &Agent, _: &Value) -> Result<Setup, Unreadable> {
+fn setup(agent: &Agent, _: &Node) -> Result<Setup, Unreadable> {
     let (settings, since) = configuration(agent)?;
     let proxy = &settings["antreaProxy"];
     let mut setup = Setup {
@@ -40,26 +43,26 @@ fn setup(agent: &Agent, _: &Value) -> Result<Setup, Unreadable> {
     };
     setup.omit_if(
         !proxy.text("/serviceProxyName").is_empty(),
-        Services::All.since(
+        Affected::All.since(
             "antreaProxy.serviceProxyName is set",
             "Empty it in antrea-agent.conf",
         ),
     );
     let skipped = proxy.words("/skipServices").map(str::to_owned).collect();
-    setup.omissions.push(Services::Named(skipped).since(
+    setup.omissions.push(Affected::Named(skipped).since(
         "antreaProxy.skipServices lists them",
         "Take them off that list in antrea-agent.conf",
     ));
     setup.omit_if(
         proxy["proxyLoadBalancerIPs"] == false,
-        Services::BalancerAddressOutside(Vec::new()).since(
+        Affected::BalancerAddressOutside(Vec::new()).since(
             "antreaProxy.proxyLoadBalancerIPs is false, which leaves out their balancers' addresses",
             "Set it to true in antrea-agent.conf",
         ),
     );
     setup.omit_if(
         proxy["disableServiceHealthCheckServer"] == true,
-        Services::HealthCheckNodePort.since(
+        Affected::HealthCheckNodePort.since(
             "antreaProxy.disableServiceHealthCheckServer leaves their health checks to kube-proxy",
             "Set it to false in antrea-agent.conf",
         ),
@@ -91,7 +94,7 @@ fn healthz(agent: &Agent, proxy: &Value) -> Takeover {
 }
 
 /// Found by its key, since older manifests put a hash in the ConfigMap's name.
-fn configuration(agent: &Agent) -> Result<(Value, String), Unreadable> {
+fn configuration(agent: &Agent) -> Result<(Value, Option<Timestamp>), Unreadable> {
     let file = |it| Some((it, Setting::in_field(it, &["data", KEY])?));
     let Some((config_map, file)) = agent.own_config_maps().find_map(file) else {
         let problem = format!("found no ConfigMap with {KEY} among those that its pods mount");

@@ -1,8 +1,9 @@
 //! Does something else serve every Service on these nodes, and will it still start without
-//! kube-proxy? Each product's file reads its settings into a `Setup`, and `verdict` judges that.
+//! kube-proxy? Each product's file reads its settings into a `Setup`, and `assessment` judges that.
 
 mod agent;
 mod antrea;
+mod assessment;
 pub mod calico;
 pub mod cilium;
 mod kube_router;
@@ -11,25 +12,27 @@ mod route;
 #[cfg(test)]
 pub mod tests;
 mod traits;
-mod verdict;
 pub mod workloads;
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use jiff::Timestamp;
 
 use super::program::{Program, Unreadable};
 use super::{Check, Findings, some_of, warn_if_forbidden};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, NODE, Object, SERVICE, Target};
+use crate::cluster::objects::{
+    ApiKind, CONFIG_MAP, DAEMON_SET, Node, ObjectRef, PodSpec, SERVICE, Service,
+};
 use crate::cluster::snapshot::Snapshot;
+use crate::network_plugins::Plugin;
 use crate::ownership::Mode;
 use crate::rollout::plugin::Takeover;
 use agent::Agent;
+use assessment::{Judge, Replacing};
 use omission::Omission;
 use route::Route;
 pub use traits::{agent_pods, healthz_warning, traits};
-use verdict::{Judge, Proxy};
 
 const CHECK: Check = Check::Replacement;
 const PRODUCTS: [&Product; 4] = [
@@ -39,21 +42,25 @@ const PRODUCTS: [&Product; 4] = [
     &antrea::PRODUCT,
 ];
 
-/// A network plugin that can take kube-proxy's place.
+/// How the settings of a replacement are read.
 pub struct Product {
-    pub name: &'static str,
-    /// The container by which its DaemonSet is known.
-    container: &'static str,
+    pub plugin: &'static Plugin,
     /// The container of a Deployment that its agents cannot start without.
     helper: Option<&'static str>,
+    /// The kinds that hold its settings.
+    pub settings: &'static [ApiKind],
+    /// What else `setup` reads. Where the user may not list one, a warning says so.
+    pub optional_kinds: fn(&Agent) -> Vec<ApiKind>,
     /// Those that its pods read through the API instead of mounting them.
-    config_maps: fn(&Agent) -> Vec<Target>,
-    setup: fn(&Agent, node: &Value) -> Result<Setup, Unreadable>,
+    config_maps: fn(&Agent) -> Vec<ObjectRef>,
+    setup: fn(&Agent, node: &Node) -> Result<Setup, Unreadable>,
     varies_by_node: bool,
+    /// What it means to the plugin that kube-proxy goes from one mode to another, or to none.
+    check_change: fn(&Agent, from: Option<Mode>, to: Option<Mode>, &mut Findings),
+    /// And that kube-proxy comes back on these nodes.
+    check_restore: fn(&Agent, &[&Node], Option<Mode>, &mut Findings),
     how_to_turn_on: &'static str,
     how_to_route: &'static str,
-    /// What has it answer on port 10256, in an order that works.
-    how_to_serve_healthz: &'static str,
 }
 
 /// What an agent would do on one node, if it started now.
@@ -61,7 +68,7 @@ pub struct Product {
 pub struct Setup {
     is_on: bool,
     /// When the last of the settings changed that it reads only at its start.
-    since: String,
+    since: Option<Timestamp>,
     omissions: Vec<Omission>,
     obstacles: Vec<Obstacle>,
     warnings: Vec<String>,
@@ -69,6 +76,8 @@ pub struct Setup {
     against_kube_proxy: Vec<Obstacle>,
     restart_breaks_connections: bool,
     healthz: Takeover,
+    /// It tries a health check node port again within seconds, if that was taken.
+    retries_health_ports: bool,
 }
 
 impl Setup {
@@ -82,7 +91,7 @@ impl Setup {
                 problem: format!(
                     "{} reaches the API server through the Service {service}, \
                      so it could not start without kube-proxy",
-                    agent.describe(program)
+                    program.describe()
                 ),
                 remedy: agent.product.how_to_route.into(),
             });
@@ -106,38 +115,47 @@ pub struct StalePod {
 }
 
 pub fn agents(cluster: &Snapshot) -> impl Iterator<Item = Agent<'_>> {
-    let programs = cluster.all(DAEMON_SET);
-    let programs = programs.flat_map(|it| Program::all_of(cluster, it));
-    programs.filter_map(|program| {
-        let product = PRODUCTS.iter().find(|it| it.container == program.name())?;
-        Some(Agent::new(cluster, product, program))
+    cluster.all(DAEMON_SET).flat_map(move |daemon_set| {
+        let programs = Program::all_of(cluster, PodSpec::of_daemon_set(daemon_set));
+        programs.filter_map(move |program| {
+            let is_its = |product: &&Product| product.plugin.agent == program.name();
+            let product = PRODUCTS.into_iter().find(is_its)?;
+            Some(Agent::new(cluster, product, daemon_set, program))
+        })
     })
 }
 
-/// For a container, or its status.
-pub fn is_agent(container: &Value) -> bool {
-    PRODUCTS.iter().any(|it| container["name"] == it.container)
+#[derive(PartialEq)]
+enum StaleAgents {
+    Refused,
+    Restarted,
 }
 
-pub fn check(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {
-    check_nodes(cluster, nodes, false, findings);
+pub fn check(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
+    check_nodes(cluster, nodes, StaleAgents::Refused, findings);
 }
 
 /// For a run that restarts the `stale_pods` itself.
-pub fn check_with_restarts(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {
-    check_nodes(cluster, nodes, true, findings);
+pub fn check_with_restarts(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
+    check_nodes(cluster, nodes, StaleAgents::Restarted, findings);
 }
 
 /// For the deletion of kube-proxy's objects: the first node to join needs one of the two. Where
 /// there are Nodes, the next may well get the label that gives them the replacement.
 pub fn check_for_new_nodes(cluster: &Snapshot, findings: &mut Findings) {
-    let newcomer = json!({"metadata": {"labels": {"kubernetes.io/os": "linux"}}});
+    let mut newcomer = Node::default();
+    newcomer.metadata.name = "the first node to join".into();
+    newcomer.metadata.labels = [("kubernetes.io/os".into(), "linux".into())].into();
     let mut judge = Judge::new(cluster);
-    if cluster.all(NODE).next().is_none() {
-        return check_nodes(cluster, &[&newcomer], false, findings);
+    if cluster.nodes().next().is_none() {
+        return check_nodes(cluster, &[&newcomer], StaleAgents::Refused, findings);
     }
-    let mut is_on = |node| judge.verdict(node).is_some_and(|it| it.proxy == Proxy::On);
-    if !is_on(&newcomer) && cluster.all(NODE).any(is_on) {
+    let mut is_on = |node| {
+        judge
+            .assess(node)
+            .is_some_and(|found| found.replacing == Replacing::Yes)
+    };
+    if !is_on(&newcomer) && cluster.nodes().any(is_on) {
         findings.warn(
             "the replacement is turned on node by node, so a node that joins has no Services \
              until it gets the same setting. Turn it on for the whole cluster.",
@@ -145,40 +163,35 @@ pub fn check_for_new_nodes(cluster: &Snapshot, findings: &mut Findings) {
     }
 }
 
-pub fn stale_pods(cluster: &Snapshot, nodes: &[&Value]) -> Vec<StalePod> {
+pub fn stale_pods(cluster: &Snapshot, nodes: &[&Node]) -> Vec<StalePod> {
     let mut judge = Judge::new(cluster);
-    let verdicts = nodes.iter().filter_map(|node| judge.verdict(node));
-    let fixable = verdicts.filter(|verdict| verdict.obstacles.is_empty());
+    let assessments = nodes.iter().filter_map(|node| judge.assess(node));
+    let fixable = assessments.filter(|assessment| assessment.obstacles.is_empty());
     fixable.filter_map(|it| it.stale.and(it.pod)).collect()
 }
 
 /// Whether an agent is told to leave the Service's address to whatever else holds it.
-pub fn singles_out(cluster: &Snapshot, service: &Value) -> bool {
+pub fn singles_out(cluster: &Snapshot, service: &Service) -> bool {
     agents(cluster).any(|agent| {
-        let mut setups = cluster.all(NODE).filter_map(|it| agent.setup(it).ok());
+        let mut setups = cluster.nodes().filter_map(|node| agent.setup(node).ok());
         setups.any(|setup| {
-            let mut omitted = setup.omissions.iter().map(|it| &it.services);
-            omitted.any(|it| it.are_singled_out() && it.include(service))
+            let mut omitted = setup.omissions.iter().map(|omission| &omission.services);
+            omitted.any(|services| services.are_singled_out() && services.include(service))
         })
     })
 }
 
 /// What a change would do to the network plugin. `to` is the new mode, or `None` for a removal.
 pub fn hazards(cluster: &Snapshot, from: Option<Mode>, to: Option<Mode>, findings: &mut Findings) {
-    for agent in
-        agents(cluster).filter(|it| cluster.daemon_set().is_some() && it.is(&calico::PRODUCT))
-    {
-        calico::changes::check(&agent, from, to, findings);
-    }
-    if to.is_none() && cluster.daemon_set().is_some() {
-        kube_router::warn_of_a_flush(cluster, from, "a rollback", findings);
+    for agent in agents(cluster).filter(|_| cluster.daemon_set().is_some()) {
+        (agent.product.check_change)(&agent, from, to, findings);
     }
 }
 
 /// Can kube-proxy come back on these nodes, beside the replacement? By default it has its saved mode.
 pub fn check_restore(
     cluster: &Snapshot,
-    nodes: &[&Value],
+    nodes: &[&Node],
     mode: Option<Mode>,
     findings: &mut Findings,
 ) {
@@ -187,31 +200,30 @@ pub fn check_restore(
         return;
     }
     let mode = mode.or(proxy_mode(cluster));
-    kube_router::warn_of_a_flush(cluster, mode, "the restore", findings);
-    for agent in agents(cluster).filter(|it| it.is(&calico::PRODUCT)) {
-        calico::changes::check_start(&agent, nodes, mode, findings);
+    for agent in agents(cluster) {
+        (agent.product.check_restore)(&agent, nodes, mode, findings);
     }
 }
 
 /// Could kube-proxy take back those of the nodes that it still has?
-pub fn check_rollback(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {
-    let has_it = |node: &&Value| cluster.daemon_set().is_some_and(|it| runs_on(it, node));
+pub fn check_rollback(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
+    let has_it = |node: &&Node| cluster.daemon_set().is_some_and(|own| runs_on(own, node));
     let nodes: Vec<_> = nodes.iter().copied().filter(has_it).collect();
     refuse_all(against_kube_proxy(cluster, &nodes), findings);
 }
 
 /// For a removal that never rolls back, to which those obstacles do no harm.
-pub fn warn_of_no_rollback(cluster: &Snapshot, nodes: &[&Value], findings: &mut Findings) {
+pub fn warn_of_no_rollback(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
     let mut found = Findings::default();
     check_rollback(cluster, nodes, &mut found);
-    for it in found.refusals {
-        findings.warn(format!("{}. {}.", it.problem, it.remedy));
+    for refusal in found.refusals {
+        findings.warn(format!("{}. {}.", refusal.problem, refusal.remedy));
     }
 }
 
 fn against_kube_proxy<'a>(
     cluster: &Snapshot,
-    nodes: &[&'a Value],
+    nodes: &[&'a Node],
 ) -> BTreeMap<Obstacle, Vec<&'a str>> {
     let mut nodes_by_obstacle: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for agent in agents(cluster) {
@@ -240,29 +252,32 @@ fn refuse_all(nodes_by_obstacle: BTreeMap<Obstacle, Vec<&str>>, findings: &mut F
     }
 }
 
-fn check_nodes(cluster: &Snapshot, nodes: &[&Value], restarts: bool, findings: &mut Findings) {
+fn check_nodes(cluster: &Snapshot, nodes: &[&Node], stale: StaleAgents, findings: &mut Findings) {
     if nodes.is_empty() {
         return;
     }
     let mut judge = Judge::new(cluster);
     let mut nodes_by_obstacle: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for node in nodes {
-        let Some(verdict) = judge.verdict(node) else {
+        let Some(assessment) = judge.assess(node) else {
+            let [others @ .., last] = PRODUCTS.map(|it| it.plugin.name);
             return findings.refuse(
                 CHECK,
-                "found no Cilium, Calico, kube-router or Antrea to take kube-proxy's place",
+                format!(
+                    "found no {} or {last} to take kube-proxy's place",
+                    others.join(", ")
+                ),
                 "Install one and turn its service proxy on. For another product, skip this check",
             );
         };
-        let name = match node.name() {
-            "" => "the first node to join",
-            name => name,
-        };
-        let stale = verdict.stale.filter(|_| !restarts);
-        for obstacle in verdict.obstacles.into_iter().chain(stale) {
-            nodes_by_obstacle.entry(obstacle).or_default().push(name);
+        let stale = assessment.stale.filter(|_| stale == StaleAgents::Refused);
+        for obstacle in assessment.obstacles.into_iter().chain(stale) {
+            nodes_by_obstacle
+                .entry(obstacle)
+                .or_default()
+                .push(node.name());
         }
-        verdict
+        assessment
             .warnings
             .into_iter()
             .for_each(|it| findings.warn(it));

@@ -3,18 +3,15 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde_json::Value;
 
-use crate::cluster::checks::service::{
-    balancer_addresses, cluster_addresses, external_addresses, full_name,
-};
-use crate::cluster::objects::Object;
+use crate::cluster::objects::Service;
+use crate::cluster::objects::service::Transport;
 
 const API_SERVICE: &str = "default/kubernetes";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Omission {
-    pub services: Services,
+    pub services: Affected,
     pub effect: Effect,
     /// To follow "since".
     pub cause: &'static str,
@@ -35,7 +32,7 @@ impl Omission {
     pub fn ignored_source_ranges() -> Self {
         let remedy = "Limit their clients at the load balancer or by a firewall, and then take \
                       that field off";
-        Services::SourceRanges
+        Affected::SourceRanges
             .since("it does not enforce loadBalancerSourceRanges", remedy)
             .with(Effect::Opened)
     }
@@ -46,7 +43,7 @@ impl Omission {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Services {
+pub enum Affected {
     All,
     /// By `namespace/name`, or by first cluster address.
     Named(Vec<String>),
@@ -74,7 +71,7 @@ pub enum Services {
     OfPodsWithout(&'static str),
 }
 
-impl Services {
+impl Affected {
     pub fn since(self, cause: &'static str, remedy: &'static str) -> Omission {
         Omission {
             services: self,
@@ -84,15 +81,18 @@ impl Services {
         }
     }
 
-    pub fn include(&self, service: &Value) -> bool {
-        let ports = || service.items("/spec/ports").iter();
-        let mut sctp = ports().filter(|it| it["protocol"] == "SCTP");
-        let within = |ranges: &[IpNet], it: IpAddr| ranges.iter().any(|range| range.contains(&it));
+    pub fn include(&self, service: &Service) -> bool {
+        let mut sctp = service
+            .spec
+            .ports
+            .iter()
+            .filter(|it| it.protocol == Transport::Sctp);
+        let within = |ranges: &[IpNet], ip: IpAddr| ranges.iter().any(|range| range.contains(&ip));
         match self {
             Self::All => true,
             Self::Named(names) => {
-                let own = [&full_name(service), service.text("/spec/clusterIP")];
-                names.iter().any(|name| own.contains(&name.as_str()))
+                let own = [&service.full_name(), &service.spec.cluster_ip];
+                names.iter().any(|name| own.contains(&name))
             }
             Self::Annotated(key) => service.annotation(key).is_some(),
             Self::ForOtherNodes([key, overriding], label) => {
@@ -104,50 +104,49 @@ impl Services {
             Self::NarrowedToOneType(key) => match service.annotation(key) {
                 Some("NodePort" | "LoadBalancer") => true,
                 Some("ClusterIP") => {
-                    Self::NodePort.include(service) || balancer_addresses(service).next().is_some()
+                    Self::NodePort.include(service) || service.balancer_addresses().next().is_some()
                 }
                 _ => false,
             },
             Self::AnnotatedTrue(key) => service.annotation(key) == Some("true"),
             Self::Sctp => sctp.next().is_some(),
-            Self::SctpToAnotherPort => {
-                sctp.any(|it| it["targetPort"].is_number() && it["targetPort"] != it["port"])
-            }
-            Self::Ipv4 => cluster_addresses(service).any(|it| it.is_ipv4()),
-            Self::Ipv6 => cluster_addresses(service).any(|it| it.is_ipv6()),
+            Self::SctpToAnotherPort => sctp.any(|port| {
+                port.target_number()
+                    .is_some_and(|target| target != port.port)
+            }),
+            Self::Ipv4 => service.cluster_addresses().any(|it| it.is_ipv4()),
+            Self::Ipv6 => service.cluster_addresses().any(|it| it.is_ipv6()),
             Self::ClusterAddressIn(ranges) => {
-                cluster_addresses(service).any(|it| within(ranges, it))
+                service.cluster_addresses().any(|it| within(ranges, it))
             }
-            Self::ExternalOrBalancerAddressIn(ranges) => external_addresses(service)
-                .chain(balancer_addresses(service))
-                .any(|it| within(ranges, it)),
+            Self::ExternalOrBalancerAddressIn(ranges) => {
+                service.outside_addresses().any(|it| within(ranges, it))
+            }
             Self::ExternalAddressOutside(ranges) => {
-                external_addresses(service).any(|it| !within(ranges, it))
+                service.external_addresses().any(|it| !within(ranges, it))
             }
             Self::BalancerAddressOutside(ranges) => {
-                balancer_addresses(service).any(|it| !within(ranges, it))
+                service.balancer_addresses().any(|it| !within(ranges, it))
             }
             Self::BalancerAddressAndAnnotation(key) => {
-                service.annotation(key).is_some() && balancer_addresses(service).next().is_some()
+                service.annotation(key).is_some() && service.balancer_addresses().next().is_some()
             }
-            Self::HealthCheckNodePort => service.at("/spec/healthCheckNodePort").is_number(),
-            Self::NodePort => ports().any(|it| it["nodePort"].is_number()),
-            Self::NodePortOutside(first, last) => ports()
-                .filter_map(|it| it["nodePort"].as_u64())
-                .any(|it| it < u64::from(*first) || it > u64::from(*last)),
+            Self::HealthCheckNodePort => service.spec.health_check_node_port.is_some(),
+            Self::NodePort => service.node_ports().next().is_some(),
+            Self::NodePortOutside(first, last) => {
+                service.node_ports().any(|it| it < *first || it > *last)
+            }
             Self::SourceRanges => {
-                let allowed = ranges(service.words("/spec/loadBalancerSourceRanges"));
+                let allowed = ranges(&service.spec.load_balancer_source_ranges);
                 // kube-proxy filters a family only if it has ranges of its own.
-                balancer_addresses(service).any(|address| {
-                    let own =
-                        (allowed.iter()).filter(|it| it.addr().is_ipv4() == address.is_ipv4());
-                    own.map(IpNet::prefix_len)
-                        .min()
-                        .is_some_and(|bits| bits > 0)
+                service.balancer_addresses().any(|address| {
+                    let own = (allowed.iter())
+                        .filter(|range| range.addr().is_ipv4() == address.is_ipv4());
+                    own.map(IpNet::prefix_len).min() > Some(0)
                 })
             }
             Self::OfPodsWithout(key) => {
-                service.annotation(key).is_none() && full_name(service) != API_SERVICE
+                service.annotation(key).is_none() && service.full_name() != API_SERVICE
             }
         }
     }

@@ -8,10 +8,8 @@ use http::Uri;
 use serde_json::Value;
 
 use crate::cluster::checks::program::Program;
-use crate::cluster::checks::service::{
-    self, balancer_addresses, cluster_addresses, external_addresses,
-};
-use crate::cluster::objects::{NODE, Object, SERVICE, node_addresses};
+use crate::cluster::objects::service::Transport;
+use crate::cluster::objects::{Node, Object, Service};
 use crate::cluster::snapshot::Snapshot;
 
 pub const HOST_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
@@ -109,24 +107,23 @@ impl<'a> Routes<'a> {
     /// Only a cluster IP is a Service's alone. kube-vip, for one, shares the control plane's
     /// address with Services on other ports.
     fn service_at(&self, address: IpAddr, port: Option<u16>) -> Option<String> {
-        let mut nodes = self.cluster.all(NODE).flat_map(node_addresses);
+        let mut nodes = self.cluster.nodes().flat_map(Node::primary_addresses);
         let is_a_nodes = address.is_loopback() || nodes.any(|it| it == address);
-        let has = |service: &Value, key: &str, port: u16| {
-            let mut ports = service.items("/spec/ports").iter();
-            ports.any(|it| it[key] == port && it["protocol"] != "UDP" && it["protocol"] != "SCTP")
+        let serves_it = |service: &&Service| {
+            let is_its = service.outside_addresses().any(|own| own == address);
+            let mut ports = service.spec.ports.iter();
+            match port {
+                None => is_its && !is_a_nodes,
+                Some(port) => ports.any(|own| {
+                    own.protocol == Transport::Tcp
+                        && (is_its && own.port == port || is_a_nodes && own.node_port == Some(port))
+                }),
+            }
         };
-        let by_outside_address = |it: &&Value| {
-            let mut outside = external_addresses(it).chain(balancer_addresses(it));
-            outside.any(|it| it == address)
-                && port.map_or(!is_a_nodes, |port| has(it, "port", port))
-        };
-        let by_node_port =
-            |it: &&Value| is_a_nodes && port.is_some_and(|port| has(it, "nodePort", port));
-        let mut all = self.cluster.all(SERVICE);
-        let mut proxied = service::proxied(self.cluster);
-        all.find(|it| cluster_addresses(it).any(|it| it == address))
-            .or_else(|| proxied.find(|it| by_outside_address(it) || by_node_port(it)))
-            .map(service::full_name)
+        let mut all = self.cluster.services();
+        all.find(|service| service.cluster_addresses().any(|own| own == address))
+            .or_else(|| self.cluster.proxied().find(serves_it))
+            .map(Service::full_name)
     }
 }
 
@@ -144,7 +141,12 @@ fn service_named(host: &str) -> Option<String> {
 
 /// That of the current context, or else the first.
 fn server_of(kubeconfig: &Value) -> Option<String> {
-    let named = |list, name: &Value| kubeconfig.items(list).iter().find(|it| it["name"] == *name);
+    let named = |list, name: &Value| {
+        kubeconfig
+            .items(list)
+            .iter()
+            .find(|entry| entry["name"] == *name)
+    };
     let cluster = named("/contexts", &kubeconfig["current-context"])
         .and_then(|context| named("/clusters", context.at("/context/cluster")))
         .unwrap_or(kubeconfig.at("/clusters/0"));

@@ -2,31 +2,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
-
-use super::verdict::Judge;
-use super::{PRODUCTS, StalePod, agents, calico};
-use crate::cluster::objects::Object;
+use super::assessment::Judge;
+use super::{StalePod, agents, calico};
+use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
+use crate::network_plugins;
 use crate::rollout::plugin::{Takeover, Traits};
 
 /// By the Node's name. Empty in a cluster with none of the products.
-pub fn traits(cluster: &Snapshot, nodes: &[&Value]) -> BTreeMap<String, Traits> {
+pub fn traits(cluster: &Snapshot, nodes: &[&Node]) -> BTreeMap<String, Traits> {
     let mut judge = Judge::new(cluster);
     // Calico may run beside the replacement, for its policies.
     let calicos: Vec<_> = agents(cluster)
         .filter(|it| it.is(&calico::PRODUCT))
         .collect();
-    let of_node = |node: &&Value| {
-        let verdict = judge.verdict(node)?;
-        let setup = &verdict.setup;
+    let of_node = |node: &&Node| {
+        let assessment = judge.assess(node)?;
+        let setup = &assessment.setup;
         let traits = Traits {
-            product: verdict.product.into(),
+            product: assessment.product.into(),
             restart_breaks_connections: setup.restart_breaks_connections,
             healthz: setup.healthz,
+            health_check_node_ports: match setup.retries_health_ports {
+                true => Takeover::ByItself,
+                false => Takeover::AfterRestart,
+            },
             follows_kube_proxys_backend: calicos
                 .iter()
-                .any(|it| calico::changes::follows(it, node)),
+                .any(|agent| calico::changes::follows(agent, node)),
         };
         Some((node.name().to_owned(), traits))
     };
@@ -34,16 +37,16 @@ pub fn traits(cluster: &Snapshot, nodes: &[&Value]) -> BTreeMap<String, Traits> 
 }
 
 /// The Ready pods of the replacement on these nodes.
-pub fn agent_pods(cluster: &Snapshot, nodes: &[&Value]) -> Vec<StalePod> {
+pub fn agent_pods(cluster: &Snapshot, nodes: &[&Node]) -> Vec<StalePod> {
     let mut judge = Judge::new(cluster);
     nodes
         .iter()
-        .filter_map(|it| judge.verdict(it)?.pod)
+        .filter_map(|it| judge.assess(it)?.pod)
         .collect()
 }
 
 /// Nothing in the cluster tells whether a load balancer probes that port.
-pub fn healthz_warning(cluster: &Snapshot, nodes: &[&Value]) -> String {
+pub fn healthz_warning(cluster: &Snapshot, nodes: &[&Node]) -> String {
     let found = traits(cluster, nodes).into_values();
     let found: BTreeSet<_> = found.map(|it| (it.healthz, it.product)).collect();
     let advice = match found.last() {
@@ -53,7 +56,7 @@ pub fn healthz_warning(cluster: &Snapshot, nodes: &[&Value]) -> String {
              balancer probes that port, set unproxy_restart_agents."
         ),
         found => {
-            let product = found.and_then(|(_, name)| PRODUCTS.iter().find(|it| it.name == name));
+            let product = found.and_then(|(_, name)| network_plugins::named(name));
             let how = product.map_or("Or have the replacement serve it", |it| {
                 it.how_to_serve_healthz
             });

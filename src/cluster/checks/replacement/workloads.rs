@@ -1,19 +1,20 @@
 //! The workloads that do not get along with a balancer in the node's sockets. They are known by
 //! what installs them, since a list of all pods would cost too much in a large cluster.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::cluster::checks::some_of;
-use crate::cluster::objects::scheduling::{runs_on, selects};
-use crate::cluster::objects::{DAEMON_SET, Kind, Object, pod};
+use crate::cluster::objects::scheduling::{has_labels, runs_on};
+use crate::cluster::objects::{ApiKind, DAEMON_SET, Node, Object, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 
-pub const RUNTIME_CLASS: Kind = Kind::new("RuntimeClass", "node.k8s.io/v1", "runtimeclasses");
-pub const WEBHOOKS: Kind = Kind::new(
+pub const RUNTIME_CLASS: ApiKind = ApiKind::new("RuntimeClass", "node.k8s.io/v1", "runtimeclasses");
+pub const WEBHOOKS: ApiKind = ApiKind::new(
     "MutatingWebhookConfiguration",
     "admissionregistration.k8s.io/v1",
     "mutatingwebhookconfigurations",
 );
+pub const KINDS: [ApiKind; 2] = [RUNTIME_CLASS, WEBHOOKS];
 
 /// How the handlers begin whose pods have a network stack of their own.
 const SANDBOXES: [&str; 3] = ["kata", "runsc", "gvisor"];
@@ -31,19 +32,19 @@ pub struct Workloads<'a> {
 
 impl<'a> Workloads<'a> {
     pub fn find(cluster: &'a Snapshot) -> Self {
-        let is_sandbox = |it: &&Value| {
+        let is_sandbox = |class: &&Value| {
             SANDBOXES
                 .iter()
-                .any(|name| it.text("/handler").starts_with(name))
+                .any(|name| class.text("/handler").starts_with(name))
         };
         let is_installed = |injector: &str| {
-            let mut hooks = cluster.all(WEBHOOKS).flat_map(|it| it.items("/webhooks"));
-            hooks.any(|it| it.text("/name").ends_with(injector))
+            let mut hooks = cluster.all(WEBHOOKS).flat_map(|all| all.items("/webhooks"));
+            hooks.any(|hook| hook.text("/name").ends_with(injector))
         };
         let meshes = INJECTORS.iter().filter(|it| is_installed(it.0));
         Self {
             kube_virt: (cluster.all(DAEMON_SET))
-                .filter(|it| pod::container(it, "virt-handler").is_some())
+                .filter(|it| pod_spec::has_container(pod_spec::template(it), "virt-handler"))
                 .collect(),
             sandboxes: cluster.all(RUNTIME_CLASS).filter(is_sandbox).collect(),
             meshes: meshes.map(|it| it.1).collect(),
@@ -51,17 +52,14 @@ impl<'a> Workloads<'a> {
     }
 
     /// Names what may run programs on the node that do not use its kernel's sockets.
-    pub fn guests_on(&self, node: &Value) -> String {
+    pub fn guests_on(&self, node: &Node) -> Vec<String> {
         let machines = self.kube_virt.iter().filter(|it| runs_on(it, node));
         let machines =
             machines.map(|it| format!("KubeVirt (DaemonSet {}/{})", it.namespace(), it.name()));
-        let sandboxes = self.sandboxes.iter().filter(|it| {
-            selects(
-                &json!({"matchLabels": it.at("/scheduling/nodeSelector")}),
-                node,
-            )
-        });
-        some_of(machines.chain(sandboxes.map(|it| format!("RuntimeClass {}", it.name()))))
+        let sandboxes = (self.sandboxes.iter())
+            .filter(|it| has_labels(it.at("/scheduling/nodeSelector"), &node.metadata.labels));
+        let sandboxes = sandboxes.map(|it| format!("RuntimeClass {}", it.name()));
+        machines.chain(sandboxes).collect()
     }
 
     /// The warning for a product that translates in the pods' sockets.

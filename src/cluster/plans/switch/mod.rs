@@ -13,7 +13,7 @@ use crate::cluster::checks::{Check, Findings, owner, some_of, version};
 use crate::cluster::objects::mode_settings::{self, Carried};
 use crate::cluster::objects::rollout::{self, INTERIM, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{KUBE_PROXY, NODE, Object, gapless, kubeadm, pod};
+use crate::cluster::objects::{KUBE_PROXY, Node, Object, gapless, kubeadm, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::{Overrides, ProxyConfig};
@@ -107,7 +107,7 @@ impl Switch<'_> {
         &self.wanted
     }
 
-    pub fn concerns(&self, node: &Value) -> bool {
+    pub fn concerns(&self, node: &Node) -> bool {
         runs_on(&self.daemon_set, node)
             || self.cluster.progress(SWITCH, node) != Progress::Untouched
     }
@@ -125,8 +125,8 @@ impl Switch<'_> {
         }
     }
 
-    fn go_on(&self, plan: &mut Plan, nodes: &[&Value], request: &Request) -> Result<()> {
-        let is_new = |node: &Value| {
+    fn go_on(&self, plan: &mut Plan, nodes: &[&Node], request: &Request) -> Result<()> {
+        let is_new = |node: &Node| {
             !matches!(
                 self.cluster.progress(SWITCH, node),
                 Progress::Started | Progress::Finished
@@ -153,7 +153,7 @@ impl Switch<'_> {
     }
 
     /// Without a switch under way, that is nothing to do.
-    fn go_back(&self, plan: &mut Plan, nodes: &[&Value], request: &Request) {
+    fn go_back(&self, plan: &mut Plan, nodes: &[&Node], request: &Request) {
         if !self.has_leftovers() {
             return;
         }
@@ -171,13 +171,12 @@ impl Switch<'_> {
 
     /// Hands the nodes to kubeadm's DaemonSet, a batch at a time.
     fn end(&self, plan: &mut Plan, request: &Request) {
-        let nodes: Vec<_> = self.cluster.all(NODE).collect();
+        let nodes: Vec<_> = self.cluster.nodes().collect();
         let away = those(&nodes, |node| {
             plan.progress(self.cluster, SWITCH, node).is_away()
         });
-        let is_within = |node: &Value| {
-            (request.within.as_ref()).is_none_or(|names| names.contains(node.name()))
-        };
+        let is_within =
+            |node: &Node| (request.within.as_ref()).is_none_or(|names| names.contains(node.name()));
         let (due, staying): (Vec<_>, Vec<_>) = away.into_iter().partition(|node| is_within(node));
         for batch in batches::cut(due, &batches::DEFAULT) {
             self.to_own(plan, &batch, request.into());
@@ -189,7 +188,7 @@ impl Switch<'_> {
         }
     }
 
-    pub fn to_interim(&self, plan: &mut Plan, nodes: &[&Value], exchange: Exchange) -> Result<()> {
+    pub fn to_interim(&self, plan: &mut Plan, nodes: &[&Node], exchange: Exchange) -> Result<()> {
         if nodes.is_empty() {
             return Ok(());
         }
@@ -221,7 +220,7 @@ impl Switch<'_> {
         Ok(())
     }
 
-    pub fn to_own(&self, plan: &mut Plan, nodes: &[&Value], exchange: Exchange) {
+    pub fn to_own(&self, plan: &mut Plan, nodes: &[&Node], exchange: Exchange) {
         let is_hidden = self.cluster.daemon_set().is_some_and(gapless::is_in);
         let moves = nodes
             .iter()
@@ -333,7 +332,7 @@ impl Switch<'_> {
                 .is_some_and(|it| SWITCH.has_edited(it))
     }
 
-    fn check(&self, findings: &mut Findings, nodes: &[&Value]) {
+    fn check(&self, findings: &mut Findings, nodes: &[&Node]) {
         if self.config_map["immutable"] == true {
             findings.refuse(
                 Check::Rollout,
@@ -345,8 +344,10 @@ impl Switch<'_> {
             );
         }
         let (old, new) = (self.own_mode, self.interim_mode);
-        let image = self.daemon_set.text(&pod::image_pointer(&self.daemon_set));
-        version::check_mode(new.name(), image, &self.wanted, nodes, findings);
+        let image = self
+            .daemon_set
+            .text(&pod_spec::image_pointer(&self.daemon_set));
+        version::check_mode(new, image, &self.wanted, nodes, findings);
         for setting in self.carry(findings) {
             findings.warn(format!(
                 "kube-proxy's ConfigMap gets {setting}, as {old} mode has it"

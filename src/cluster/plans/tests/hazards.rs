@@ -8,13 +8,13 @@ use crate::cluster::checks::replacement::tests::objects::{
 use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, NAMESPACE, POD, SERVICE};
 use Mode::{Iptables, Ipvs, Nftables};
 
-fn metallb(advertisements: &[Kind]) -> Snapshot {
+fn metallb(advertisements: &[ApiKind]) -> Snapshot {
     let speaker = json!({"name": "speaker", "image": "example/metallb/speaker"});
     let cluster = stock().with(
         DAEMON_SET,
         workload(DAEMON_SET, "speaker", speaker, json!({})),
     );
-    let add = |cluster: Snapshot, kind: &Kind| {
+    let add = |cluster: Snapshot, kind: &ApiKind| {
         cluster.with(*kind, object(*kind, "default", "all", json!({})))
     };
     advertisements.iter().fold(cluster, add)

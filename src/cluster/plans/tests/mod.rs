@@ -17,7 +17,7 @@ use crate::cluster::checks::replacement::tests::objects::{config_map, merged, ob
 use crate::cluster::checks::replacement::tests::{Said, found};
 use crate::cluster::objects::backup::Backup;
 use crate::cluster::objects::rollout::SWITCH;
-use crate::cluster::objects::{Kind, NODE, Object, Target, kubeadm};
+use crate::cluster::objects::{ApiKind, NODE, Object, ObjectRef, kubeadm};
 use crate::cluster::preflight::{self, Dependants};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
@@ -52,8 +52,8 @@ fn node(name: &str, more: Value) -> Value {
 }
 
 impl Snapshot {
-    fn with(mut self, kind: Kind, object: Value) -> Self {
-        self.insert(kind.at(object.namespace(), object.name()), object);
+    fn with(mut self, kind: ApiKind, object: Value) -> Self {
+        self.put(kind, &object);
         self
     }
 
@@ -63,7 +63,7 @@ impl Snapshot {
         self.with(kubeadm::settings().kind, settings)
     }
 
-    fn patched(mut self, target: Target, patch: Value) -> Self {
+    fn patched(mut self, target: ObjectRef, patch: Value) -> Self {
         let object = merged(self.get(&target).unwrap().clone(), patch);
         self.insert(target, object);
         self
@@ -85,7 +85,7 @@ impl Snapshot {
         self.with_pod_spec(json!({"containers": [container]}))
     }
 
-    fn without(mut self, target: Target) -> Self {
+    fn without(mut self, target: ObjectRef) -> Self {
         self.remove(&target);
         self
     }
@@ -94,7 +94,17 @@ impl Snapshot {
     #[track_caller]
     fn after(mut self, plan: Plan) -> Self {
         said(&plan).passes();
-        let mark = |cluster: Self, node: &str, patch| cluster.patched(NODE.at("", node), patch);
+        let mark = |mut cluster: Self, name: &str, patch: Value| {
+            let mut node = cluster.node(name).unwrap().clone();
+            for (key, value) in patch.entries("/metadata/labels") {
+                node.metadata.labels.remove(key);
+                node.metadata
+                    .labels
+                    .extend(value.as_str().map(|text| (key.clone(), text.into())));
+            }
+            cluster.add_nodes([node]);
+            cluster
+        };
         for step in plan.steps {
             match step {
                 Step::Write { target, change, .. } => {
@@ -118,7 +128,7 @@ impl Snapshot {
         self
     }
 
-    fn config(&self, target: Target) -> ProxyConfig {
+    fn config(&self, target: ObjectRef) -> ProxyConfig {
         ProxyConfig::in_config_map(self.get(&target).unwrap()).unwrap()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cluster::checks::replacement::tests::objects::workload;
-use crate::cluster::objects::{DAEMON_SET, K3S_ARGUMENTS, NAMESPACE, POD};
+use crate::cluster::objects::{DAEMON_SET, NAMESPACE, POD};
 use Mode::{Iptables, Nftables};
 
 const CLEANS: &str = "`ansible-playbook unproxy.kube.remove` cleans the nodes";
@@ -11,7 +11,7 @@ fn proxy() -> Value {
     json!({"name": "proxy", "image": "example/kube-proxy:v1.34.3"})
 }
 
-fn marked(target: Target, metadata: &Value) -> Snapshot {
+fn marked(target: ObjectRef, metadata: &Value) -> Snapshot {
     stock().patched(target, json!({"metadata": metadata}))
 }
 
@@ -149,7 +149,7 @@ fn static_pods_get_their_distributions_remedy_and_once_they_are_gone_a_removal_p
 #[test]
 fn k3s_is_not_told_to_turn_off_what_is_off() {
     let k3s = |arguments: &str| {
-        let annotations = json!({"metadata": {"annotations": {K3S_ARGUMENTS: arguments}}});
+        let annotations = json!({"metadata": {"annotations": {"k3s.io/node-args": arguments}}});
         merged(kubelet("v1.34.3+k3s1"), annotations)
     };
     for (server, is_on) in [

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cluster::checks::replacement::tests::objects::{mounting, workload};
-use crate::cluster::objects::{DAEMON_SET, backup, pod};
+use crate::cluster::objects::{DAEMON_SET, backup, pod_spec};
 use Mode::{Iptables, Nftables};
 
 const IN_NFTABLES_MODE: Choice = Choice {
@@ -44,7 +44,10 @@ fn after_an_upgrade_the_image_gets_the_clusters_release() {
         );
         let cluster = restored(cluster, Choice::default());
         let daemon_set = cluster.daemon_set().unwrap();
-        assert_eq!(daemon_set.text(&pod::image_pointer(daemon_set)), wanted);
+        assert_eq!(
+            daemon_set.text(&pod_spec::image_pointer(daemon_set)),
+            wanted
+        );
     }
     let too_old = Choice {
         image: Some("kube-proxy:v1.29.4"),

@@ -4,14 +4,15 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::world::{AGENT, World, object};
 use crate::cluster::api::{Unavailable, Unreachable};
 use crate::cluster::fetch::Scope;
-use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
-use crate::cluster::objects::{Kind, NAMESPACE, NODE, Object, POD, Target, kubeadm, lease};
-use crate::cluster::plans::Names;
+use crate::cluster::fetch::pods::Filter;
+use crate::cluster::objects::rollout::{REMOVAL, Revision, SWITCH};
+use crate::cluster::objects::{NAMESPACE, NODE, Node, ObjectRef, POD, Pod, kubeadm, lease};
 use crate::cluster::server::{Needs, Server};
 use crate::cluster::services::Endpoints;
 use crate::cluster::snapshot::Snapshot;
@@ -50,7 +51,7 @@ impl<'a> Api<'a> {
 }
 
 /// It is named after its owner and its node.
-fn pod(namespace: &str, (kind, owner): (&str, &str), node: &str) -> Value {
+fn pod(namespace: &str, (kind, owner): (&str, &str), node: &str) -> Pod {
     let name = format!("{owner}.{node}");
     let owner = json!({"kind": kind, "name": owner, "controller": true});
     let fields = json!({
@@ -58,10 +59,12 @@ fn pod(namespace: &str, (kind, owner): (&str, &str), node: &str) -> Value {
         "spec": {"nodeName": node},
         "status": {"conditions": [{"type": "Ready", "status": "True"}]},
     });
-    object(&POD.at(namespace, &name), fields)
+    Pod::deserialize(object(&POD.at(namespace, &name), fields))
+        .unwrap()
+        .slimmed()
 }
 
-fn node_of(pod: &Target) -> &str {
+fn node_of(pod: &ObjectRef) -> &str {
     pod.name.split_once('.').expect("a simulated pod").1
 }
 
@@ -84,7 +87,7 @@ impl Server for Api<'_> {
         self.instant.update(|it| it + Duration::from_secs(20));
     }
 
-    fn get(&self, target: &Target) -> Result<Option<Value>> {
+    fn get(&self, target: &ObjectRef) -> Result<Option<Value>> {
         let world = self.request()?;
         Ok(match *target == lease::target() {
             true => world.lease.clone(),
@@ -92,11 +95,22 @@ impl Server for Api<'_> {
         })
     }
 
-    fn list(&self, _: Kind, _: &str, _: &str) -> Result<Vec<Value>> {
+    fn node(&self, name: &str) -> Result<Option<Node>> {
+        Ok(self
+            .get(&NODE.named(name))?
+            .map(Node::deserialize)
+            .transpose()?)
+    }
+
+    fn revisions(&self, _: &str) -> Result<Vec<Revision>> {
         self.request().map(|_| Vec::new())
     }
 
-    fn write(&self, target: &Target, edit: &dyn Fn(Option<Value>) -> Result<Value>) -> Result<()> {
+    fn write(
+        &self,
+        target: &ObjectRef,
+        edit: &dyn Fn(Option<Value>) -> Result<Value>,
+    ) -> Result<()> {
         let wanted = edit(self.get(target)?)?;
         if *target == lease::target() {
             self.request()?.lease = Some(wanted);
@@ -108,7 +122,7 @@ impl Server for Api<'_> {
         })
     }
 
-    fn patch(&self, node: &Target, patch: &Value) -> Result<()> {
+    fn patch(&self, node: &ObjectRef, patch: &Value) -> Result<()> {
         self.change(|world| {
             if world.api.refuses_patches {
                 bail!(Unavailable("500".into()));
@@ -128,7 +142,7 @@ impl Server for Api<'_> {
         })
     }
 
-    fn delete(&self, target: &Target) -> Result<()> {
+    fn delete(&self, target: &ObjectRef) -> Result<()> {
         self.change(|world| {
             if target.kind == POD {
                 let node = node_of(target);
@@ -145,14 +159,14 @@ impl Server for Api<'_> {
         })
     }
 
-    fn evict(&self, pod: &Target) -> Result<Option<String>> {
+    fn evict(&self, pod: &ObjectRef) -> Result<Option<String>> {
         let mut world = self.request()?;
         let machine = world.machines.get_mut(node_of(pod)).expect("a pod's node");
         machine.is_drained = !machine.holds_up_a_drain;
         Ok(machine.holds_up_a_drain.then(|| "a budget".into()))
     }
 
-    fn is_allowed(&self, _: &str, _: &Target) -> Result<bool> {
+    fn is_allowed(&self, _: &str, _: &ObjectRef) -> Result<bool> {
         Ok(true)
     }
 
@@ -160,10 +174,11 @@ impl Server for Api<'_> {
         Ok(None)
     }
 
-    fn pods(&self, namespace: &str, _: &str, nodes: &Names) -> Result<Vec<Value>> {
+    fn pods(&self, filter: Filter) -> Result<Vec<Pod>> {
+        let is_wanted = |node: &String| filter.nodes.is_none_or(|nodes| nodes.contains(node));
         let (world, mut pods) = (self.request()?, Vec::new());
-        for (node, machine) in world.machines.iter().filter(|it| nodes.contains(it.0)) {
-            if namespace == NAMESPACE {
+        for (node, machine) in world.machines.iter().filter(|it| is_wanted(it.0)) {
+            if filter.namespace == Some(NAMESPACE) {
                 let owners = machine
                     .pod
                     .map(|it| it.daemon_set)
@@ -184,14 +199,13 @@ impl Server for Api<'_> {
         let is_wanted = |node: &String| batch.is_none_or(|nodes| nodes.contains(node));
         for (target, object) in &world.objects {
             if target.kind != NODE || is_wanted(&target.name) {
-                cluster.insert(target.clone(), object.clone());
+                cluster.put(target.kind, object);
             }
         }
         for (node, machine) in world.machines.iter().filter(|it| is_wanted(it.0)) {
             let proxy = machine.pod.map(|it| it.daemon_set).into_iter();
             for owner in proxy.chain(machine.has_stale_agent.then_some(AGENT)) {
-                let pod = pod(NAMESPACE, ("DaemonSet", owner), node);
-                cluster.insert(POD.in_system(pod.name()), pod);
+                cluster.add_pods([pod(NAMESPACE, ("DaemonSet", owner), node)]);
             }
         }
         Ok(cluster)

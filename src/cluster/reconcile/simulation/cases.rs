@@ -173,7 +173,7 @@ fn a_limited_restore_frees_the_nodes_that_are_down() {
 fn a_host_without_a_node_holds_up_a_removal_but_no_restore() {
     let mut world = three_nodes();
     assert!(!run(&mut world, REMOVE, limited).1);
-    world.objects.remove(&NODE.at("", "c"));
+    world.objects.remove(&NODE.named("c"));
     let (said, failed) = run(&mut world, REMOVE, whole);
     assert!(failed && said.contains("[nodes] c: "), "{said}");
     let (said, failed) = run(&mut world, RESTORE, whole);

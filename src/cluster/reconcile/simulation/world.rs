@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::cluster::objects::rollout::{INTERIM, REMOVAL, Rollout, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, KUBE_PROXY, NODE, Object, Target, kubeadm};
+use crate::cluster::objects::{
+    CONFIG_MAP, DAEMON_SET, KUBE_PROXY, NODE, Node, Object, ObjectRef, kubeadm,
+};
 use crate::cluster::snapshot;
 use crate::ownership::Mode;
 use crate::rollout::operation::Operation;
@@ -87,7 +90,7 @@ pub struct ApiFaults {
 
 #[derive(Default)]
 pub struct World {
-    pub objects: BTreeMap<Target, Value>,
+    pub objects: BTreeMap<ObjectRef, Value>,
     pub machines: BTreeMap<String, Machine>,
     pub lease: Option<Value>,
     pub now: i64,
@@ -114,12 +117,12 @@ pub fn daemon_set() -> Value {
     )
 }
 
-pub fn object(target: &Target, mut fields: Value) -> Value {
+pub fn object(target: &ObjectRef, mut fields: Value) -> Value {
     fields["apiVersion"] = target.kind.api_version.into();
     fields["kind"] = target.kind.name.into();
     fields["metadata"]["name"] = target.name.as_str().into();
-    if !target.namespace.is_empty() {
-        fields["metadata"]["namespace"] = target.namespace.as_str().into();
+    if let Some(namespace) = &target.namespace {
+        fields["metadata"]["namespace"] = namespace.as_str().into();
     }
     fields
 }
@@ -150,7 +153,7 @@ impl World {
     }
 
     pub fn join(&mut self, name: &str, replacement: Replacement) {
-        let target = NODE.at("", name);
+        let target = NODE.named(name);
         self.now += 1;
         let (boot_id, address) = (
             self.now.to_string(),
@@ -173,7 +176,7 @@ impl World {
     }
 
     pub fn leave(&mut self, name: &str) {
-        self.objects.remove(&NODE.at("", name));
+        self.objects.remove(&NODE.named(name));
         self.machines.remove(name);
     }
 
@@ -183,14 +186,14 @@ impl World {
         self.reconcile();
     }
 
-    pub fn node(&self, name: &str) -> &Value {
-        self.objects.get(&NODE.at("", name)).unwrap_or(&Value::Null)
+    pub fn node(&self, name: &str) -> Node {
+        let found = self.objects.get(&NODE.named(name));
+        found.map_or_else(Node::default, |it| Node::deserialize(it).unwrap())
     }
 
     pub fn progress(&self, rollout: Rollout, name: &str) -> Progress {
         let daemon_set = self.objects.get(&kubeadm::daemon_set());
-        let has_affinity = daemon_set.is_none_or(|it| rollout.has_affinity(it));
-        rollout.progress(self.node(name), has_affinity)
+        rollout.progress(&self.node(name), daemon_set)
     }
 
     pub fn is_half_done(&self, name: &str) -> bool {
@@ -220,7 +223,7 @@ impl World {
             let wants = |own: &&str| {
                 self.objects
                     .get(&DAEMON_SET.in_system(own))
-                    .is_some_and(|it| runs_on(it, node))
+                    .is_some_and(|it| runs_on(it, &node))
             };
             let wanted = Vec::from_iter([KUBE_PROXY, INTERIM].into_iter().filter(wants));
             let start = wanted.first().and_then(|it| Some((*it, self.mode_in(it)?)));
@@ -257,7 +260,7 @@ impl World {
                 }
             }
         }
-        if let Some(node) = self.objects.get_mut(&NODE.at("", node)) {
+        if let Some(node) = self.objects.get_mut(&NODE.named(node)) {
             merge(node, patch);
         }
     }

@@ -4,7 +4,6 @@ use anyhow::Result;
 
 use crate::cluster::apply::{Applied, Failure};
 use crate::cluster::checks::scheduling;
-use crate::cluster::objects::Object;
 use crate::cluster::plans::names;
 use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 
-use crate::cluster::objects::Object;
 use crate::cluster::objects::rollout::CORDONED;
 use crate::cluster::plans::{self, Plan, Step};
 use crate::cluster::reconcile::{Member, Reconciler};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::cluster::objects::Object;
+use crate::cluster::objects::Node;
 use crate::cluster::plans::Plan;
 use crate::cluster::reconcile::left_out::LeftOut;
 use crate::cluster::reconcile::{Reconciler, half_done, uncordon};
@@ -56,7 +56,7 @@ impl Reconciler<'_> {
         self.update_specs(cluster)?;
         self.sample()?;
         for member in self.members.iter_mut() {
-            let is_up = member.node(cluster).is_some_and(Object::is_ready);
+            let is_up = member.node(cluster).is_some_and(Node::is_ready);
             if is_up && member.host.spec.progress == Progress::Finished {
                 member.take(Event::Schedule);
                 member.host.spec.change = Some(Change::HandOver);

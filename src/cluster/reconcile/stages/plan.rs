@@ -161,7 +161,9 @@ impl Reconciler<'_> {
             && self.server.is_allowed("create", &POD.in_system(""))?
         {
             let pod = scheduling::pod_of(daemon_set);
-            let objection = self.server.objection_to(&POD.collection(NAMESPACE), &pod)?;
+            let objection = self
+                .server
+                .objection_to(&POD.collection(Some(NAMESPACE)), &pod)?;
             scheduling::check_admission(objection, findings);
         }
         Ok(())

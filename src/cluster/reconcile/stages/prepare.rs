@@ -4,7 +4,6 @@
 use anyhow::Result;
 
 use crate::cluster::checks::replacement;
-use crate::cluster::objects::Object;
 use crate::cluster::plans::Step;
 use crate::cluster::reconcile::{Member, Reconciler};
 use crate::cluster::server::Needs;
@@ -86,7 +85,7 @@ impl Reconciler<'_> {
         let drained = changing.iter().filter(|it| !it.0.changes(Change::Restore));
         let drained = drained.filter_map(|(member, node)| Some((member.settings.drain?, *node)));
         let schedulable = drained.clone().map(|it| it.1);
-        let schedulable = schedulable.filter(|it| *it.at("/spec/unschedulable") != true);
+        let schedulable = schedulable.filter(|it| it.spec.unschedulable != Some(true));
         let mut steps = Vec::from_iter(schedulable.map(|node| Step::Cordon {
             node: node.name().into(),
             cordoned: true,

@@ -1,11 +1,10 @@
 //! A batch's rollback, and the end of a run that stops.
 
 use anyhow::{Result, bail};
-use serde_json::Value;
 
 use crate::cluster::api::Unavailable;
 use crate::cluster::apply::Failure;
-use crate::cluster::objects::NODE;
+use crate::cluster::objects::Node;
 use crate::cluster::plans::{self, Plan};
 use crate::cluster::reconcile::{Member, Reconciler, uncordon};
 use crate::cluster::snapshot::Snapshot;
@@ -43,7 +42,7 @@ impl Reconciler<'_> {
         }
         self.fail_what_was_undone(&cluster)?;
         let is_untouched = |node| cluster.progress(self.rollout(), node) == Progress::Untouched;
-        let mut plan = match cluster.all(NODE).all(is_untouched) {
+        let mut plan = match cluster.nodes().all(is_untouched) {
             true => self.procedure.tidy(self.view(&cluster))?,
             false => Plan::default(),
         };
@@ -91,7 +90,7 @@ impl Reconciler<'_> {
             self.run.outcome.fail([line]);
         }
         let nodes = self.members.in_state(State::RollingBack);
-        let nodes: Vec<&Value> = nodes.filter_map(|it| it.node(cluster)).collect();
+        let nodes: Vec<&Node> = nodes.filter_map(|it| it.node(cluster)).collect();
         let (mut plan, mode) = match rollback {
             Some(change) => self
                 .procedure

@@ -6,10 +6,7 @@ use anyhow::Result;
 
 use crate::cluster::checks::scheduling;
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{
-    KUBELET_VERSION, NAMESPACE, NODE, Object, POD, gapless, kubeadm, node_addresses, node_machine,
-    pod,
-};
+use crate::cluster::objects::{NAMESPACE, kubeadm};
 use crate::cluster::plans::Names;
 use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;
@@ -32,7 +29,7 @@ impl Reconciler<'_> {
             outcome.started = self.server.now();
         }
         if let Some(info) = &mut outcome.cluster {
-            (info.release, info.nodes) = (cluster.version.clone(), cluster.all(NODE).count());
+            (info.release, info.nodes) = (cluster.version.clone(), cluster.nodes().count());
         }
         let disagreements = self.disagreements().into_iter();
         problems.of_cluster.extend(disagreements.map(bad_setting));
@@ -181,17 +178,17 @@ impl Reconciler<'_> {
         let saved = cluster.backup().unwrap_or_default();
         let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
         let daemon_set = daemon_set.map(scheduling::without_our_edits);
-        let hiding = cluster.all_in(POD, NAMESPACE);
-        let hiding = hiding.filter(|it| gapless::is_in(it));
-        let hiding: Names = hiding.map(|it| pod::node(it).to_owned()).collect();
+        let hiding = cluster.pods_in(NAMESPACE);
+        let hiding = hiding.filter(|it| it.spec.hides_programs);
+        let hiding: Names = hiding.filter_map(|it| it.spec.node.clone()).collect();
         for member in self.members.iter_mut() {
             let Some(node) = member.node(cluster) else {
                 continue;
             };
             member.host.spec = NodeSpec {
-                machine: Some(node_machine(node)),
-                addresses: node_addresses(node),
-                kubelet_version: node.text(KUBELET_VERSION).into(),
+                machine: Some(node.machine()),
+                addresses: node.primary_addresses(),
+                kubelet_version: node.info().kubelet_version.clone(),
                 progress: cluster.progress(rollout, node),
                 runs_kube_proxy: daemon_set.as_ref().is_some_and(|it| runs_on(it, node)),
                 pod_hides: hiding.contains(node.name()),

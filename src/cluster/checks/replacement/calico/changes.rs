@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
-
 use super::{FELIX, installation, setting, stored_for};
 use crate::cluster::checks::replacement::{Agent, CHECK, agents};
 use crate::cluster::checks::{Findings, some_of, warn_if_forbidden};
-use crate::cluster::objects::Object;
+use crate::cluster::objects::Node;
 use crate::ownership::Mode;
 
 /// The values of `nftablesMode`.
@@ -40,7 +38,7 @@ pub fn check(agent: &Agent, from: Option<Mode>, to: Option<Mode>, findings: &mut
 }
 
 /// For nodes on which kube-proxy is about to start in that mode.
-pub fn check_start(agent: &Agent, nodes: &[&Value], mode: Option<Mode>, findings: &mut Findings) {
+pub fn check_start(agent: &Agent, nodes: &[&Node], mode: Option<Mode>, findings: &mut Findings) {
     let with_ebpf = some_of(
         nodes
             .iter()
@@ -62,8 +60,8 @@ const ENDLESS_RESTARTS: &str =
 fn check_removal(
     agent: &Agent,
     from: Option<Mode>,
-    with_ebpf: &[&Value],
-    without: &[&Value],
+    with_ebpf: &[&Node],
+    without: &[&Node],
     findings: &mut Findings,
 ) {
     // Beside another product, Calico may be there only for its policies.
@@ -137,12 +135,12 @@ fn check_backend(agent: &Agent, to: Option<Mode>, findings: &mut Findings) {
     }
 }
 
-pub fn follows(agent: &Agent, node: &Value) -> bool {
+pub fn follows(agent: &Agent, node: &Node) -> bool {
     !agent.cluster.forbidden.contains(&FELIX) && backend(agent, node) == Some(Backend::KubeProxys)
 }
 
 /// `None` where that cannot be read.
-fn backend(agent: &Agent, node: &Value) -> Option<Backend> {
+fn backend(agent: &Agent, node: &Node) -> Option<Backend> {
     let found = setting(agent, &stored_for(agent, node), "nftablesMode").ok()?;
     Some(
         match found

@@ -5,38 +5,46 @@ mod selector;
 
 use serde_json::Value;
 
-use super::omission::{Services, ranges};
+use super::omission::{Affected, ranges};
 use super::route::HOST_VARIABLE;
-use super::{Agent, Obstacle, Product, Setup};
+use super::{Agent, Obstacle, Product, Setup, workloads};
 use crate::cluster::checks::program::{Setting, Unreadable, items};
-use crate::cluster::objects::{Kind, Object};
+use crate::cluster::objects::{ApiKind, Node, Object};
+use crate::network_plugins::CALICO;
 use crate::rollout::plugin::{HEALTHZ_PORT, Takeover};
 
-pub const FELIX: Kind = Kind::new(
+pub const FELIX: ApiKind = ApiKind::new(
     "FelixConfiguration",
     "crd.projectcalico.org/v1",
     "felixconfigurations",
 );
-pub const FELIX_V3: Kind = Kind {
+pub const FELIX_V3: ApiKind = ApiKind {
     api_version: "projectcalico.org/v3",
     ..FELIX
 };
-pub const INSTALLATION: Kind = Kind::new("Installation", "operator.tigera.io/v1", "installations");
+pub const INSTALLATION: ApiKind =
+    ApiKind::new("Installation", "operator.tigera.io/v1", "installations");
 const EXCLUDES_SERVICE: &str = "projectcalico.org/natExcludeService";
 
 pub const PRODUCT: Product = Product {
-    name: "Calico",
-    container: "calico-node",
+    plugin: &CALICO,
     helper: Some("calico-typha"),
+    settings: &[FELIX, INSTALLATION],
+    optional_kinds: |agent| {
+        // Only then: elsewhere Calico's own API server answers for that group, and it may be down.
+        let v3 = Some(felix_kind(agent)).filter(|kind| *kind == FELIX_V3);
+        v3.into_iter().chain(workloads::KINDS).collect()
+    },
     config_maps: |_| Vec::new(),
     setup,
     varies_by_node: true,
+    check_change: changes::check,
+    check_restore: changes::check_start,
     how_to_turn_on: "With kube-proxy in iptables or nftables mode, first set \
                      bpfKubeProxyIptablesCleanupEnabled to false in its FelixConfiguration. Then \
                      set bpfEnabled there, or linuxDataplane: BPF in the operator's Installation",
     how_to_route: "Put the API server's own address in the ConfigMap kubernetes-services-endpoint, \
                    and restart Calico's pods",
-    how_to_serve_healthz: "Calico serves it from 3.31, where bpfKubeProxyHealthzPort is 10256",
 };
 
 /// The other init containers only prepare the node.
@@ -44,7 +52,7 @@ const API_CLIENTS: [&str; 2] = ["upgrade-ipam", "install-cni"];
 
 /// Where both groups are served, v3 is only a view of the other. calico-node makes the
 /// FelixConfiguration `default` when it starts, so the group that it uses is never empty.
-pub fn felix_kind(agent: &Agent) -> Kind {
+fn felix_kind(agent: &Agent) -> ApiKind {
     let is_v3 = match agent.program.text_of("CALICO_API_GROUP").as_str() {
         "" => agent.cluster.all(FELIX).next().is_none(),
         named => named.eq_ignore_ascii_case(FELIX_V3.api_version),
@@ -52,7 +60,7 @@ pub fn felix_kind(agent: &Agent) -> Kind {
     if is_v3 { FELIX_V3 } else { FELIX }
 }
 
-fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
+fn setup(agent: &Agent, node: &Node) -> Result<Setup, Unreadable> {
     let stored = stored_for(agent, node);
     let read = |key| setting(agent, &stored, key);
     let enabled = read("bpfEnabled")?;
@@ -74,24 +82,24 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
         "Take those out of its FelixConfiguration",
     );
     setup.omissions.extend([
-        Services::ClusterAddressIn(excluded.clone())
+        Affected::ClusterAddressIn(excluded.clone())
             .since("bpfExcludeCIDRsFromNAT holds their addresses", remedy),
-        Services::ExternalOrBalancerAddressIn(excluded).since(
+        Affected::ExternalOrBalancerAddressIn(excluded).since(
             "bpfExcludeCIDRsFromNAT holds their external or load balancer addresses",
             remedy,
         ),
-        Services::AnnotatedTrue(EXCLUDES_SERVICE).since(
+        Affected::AnnotatedTrue(EXCLUDES_SERVICE).since(
             "they have the annotation projectcalico.org/natExcludeService",
             "Take it off those Services",
         ),
-        Services::Sctp.since(
+        Affected::Sctp.since(
             "its eBPF data plane has no SCTP",
             "Keep kube-proxy while those Services are needed",
         ),
     ]);
     setup.omit_if(
         read("ipv6Support")?.is_some_and(|it| !is_true(&it)),
-        Services::Ipv6.since("its ipv6Support is false", "Set FELIX_IPV6SUPPORT to true"),
+        Affected::Ipv6.since("its ipv6Support is false", "Set FELIX_IPV6SUPPORT to true"),
     );
     if setup.is_on {
         beside_kube_proxy(&mut setup, agent, &stored)?;
@@ -132,7 +140,7 @@ fn beside_kube_proxy(
         let remedy = "Set bpfConnectTimeLoadBalancing to Disabled in its FelixConfiguration";
         setup
             .warnings
-            .extend(agent.workloads().bypassed_mesh(PRODUCT.name, remedy));
+            .extend(agent.workloads().bypassed_mesh(CALICO.name, remedy));
     }
     // It tries a taken port again every second.
     let port = read("bpfKubeProxyHealthzPort")?;
@@ -145,7 +153,11 @@ fn beside_kube_proxy(
 /// `stored` is what `stored_for` gives for the node.
 fn setting(agent: &Agent, stored: &[&Value], key: &str) -> Result<Option<Setting>, Unreadable> {
     // Felix restarts by itself when a stored one changes.
-    let stored = || stored.iter().find_map(|it| field(it, key));
+    let stored = || {
+        stored
+            .iter()
+            .find_map(|configuration| field(configuration, key))
+    };
     Ok(local(agent, key)?.or_else(|| stored().map(Setting::fixed)))
 }
 
@@ -169,9 +181,9 @@ fn local(agent: &Agent, key: &str) -> Result<Option<Setting>, Unreadable> {
 
 /// The FelixConfigurations of a node, the strongest first. Of those that pick it by a selector,
 /// only the oldest counts, whatever it sets.
-fn stored_for<'a>(agent: &Agent<'a>, node: &Value) -> Vec<&'a Value> {
+fn stored_for<'a>(agent: &Agent<'a>, node: &Node) -> Vec<&'a Value> {
     let kind = felix_kind(agent);
-    let named = |name: &str| agent.cluster.get(&kind.at("", name));
+    let named = |name: &str| agent.cluster.get(&kind.named(name));
     let picking = (agent.cluster.all(kind))
         .filter(|it| it.name() != "default" && !it.name().starts_with("node."))
         .filter(|it| selector::picks(it.text("/spec/nodeSelector"), node))
@@ -186,7 +198,7 @@ fn field(configuration: &Value, key: &str) -> Option<String> {
     let mut annotations = configuration.entries("/metadata/annotations");
     let overriding = annotations.find(|(name, _)| {
         let name = name.strip_prefix("config.projectcalico.org/");
-        name.is_some_and(|it| it.eq_ignore_ascii_case(key))
+        name.is_some_and(|name| name.eq_ignore_ascii_case(key))
     });
     match overriding.map_or(&configuration["spec"][key], |it| it.1) {
         Value::Null => None,
@@ -205,7 +217,7 @@ fn uses_etcd(agent: &Agent) -> bool {
         && !agent.program.text_of("ETCD_ENDPOINTS").is_empty()
 }
 
-fn installation<'a>(agent: &Agent<'a>, setting: &str) -> &'a str {
-    let found = agent.cluster.get(&INSTALLATION.at("", "default"));
-    found.map_or("", |it| it["spec"]["calicoNetwork"][setting].text(""))
+fn installation<'a>(agent: &Agent<'a>, setting: &str) -> &'a Value {
+    let found = agent.cluster.get(&INSTALLATION.named("default"));
+    &found.unwrap_or(&Value::Null)["spec"]["calicoNetwork"][setting]
 }

@@ -1,14 +1,12 @@
 //! Calico's selector language, such as `has(a) && b in {'x', 'y'}`.
 
-use serde_json::Value;
-
-use crate::cluster::objects::Object;
+use crate::cluster::objects::Node;
 
 /// The text is anyone's, and the parser recurses.
 const DEEPEST: usize = 100;
 
 /// As in Felix, an empty or invalid selector picks nothing.
-pub fn picks(selector: &str, node: &Value) -> bool {
+pub fn picks(selector: &str, node: &Node) -> bool {
     let mut parser = Parser {
         rest: selector,
         node,
@@ -19,7 +17,7 @@ pub fn picks(selector: &str, node: &Value) -> bool {
 /// Evaluates as it reads. `None` is a syntax error.
 struct Parser<'a> {
     rest: &'a str,
-    node: &'a Value,
+    node: &'a Node,
 }
 
 impl<'a> Parser<'a> {
@@ -58,19 +56,20 @@ impl<'a> Parser<'a> {
 
     fn comparison(&mut self) -> Option<bool> {
         let value = self.node.label(self.label()?);
-        let test = |test: fn(&str, &str) -> bool, text| value.is_some_and(|it| test(it, text));
+        let test =
+            |test: fn(&str, &str) -> bool, text| value.is_some_and(|value| test(value, text));
         Some(if self.take("==") {
             value == Some(self.string()?)
         } else if self.take("!=") {
             value != Some(self.string()?)
         } else if self.take("contains") {
-            test(|it, part| it.contains(part), self.string()?)
+            test(|value, part| value.contains(part), self.string()?)
         } else if self.take("starts") {
             self.take("with").then_some(())?;
-            test(|it, part| it.starts_with(part), self.string()?)
+            test(|value, part| value.starts_with(part), self.string()?)
         } else if self.take("ends") {
             self.take("with").then_some(())?;
-            test(|it, part| it.ends_with(part), self.string()?)
+            test(|value, part| value.ends_with(part), self.string()?)
         } else {
             let is_negated = self.take("not");
             (self.take("in") && self.take("{")).then_some(())?;
@@ -112,6 +111,7 @@ mod tests {
     fn every_operator_is_read_and_a_mistake_picks_nothing() {
         let labels = serde_json::json!({"a.io/zone": "west-1", "gpu": "", "hash": "x"});
         let node = serde_json::json!({"metadata": {"labels": labels}});
+        let node = serde_json::from_value(node).unwrap();
         let picking = [
             "all()",
             "a.io/zone == 'west-1'",

@@ -2,20 +2,20 @@
 
 mod settings;
 
-use serde_json::Value;
-
-use super::omission::{Effect, Services};
+use super::omission::{Affected, Effect};
 use super::route::Route;
-use super::{Agent, Obstacle, Product, Setup};
+use super::{Agent, Obstacle, Product, Setup, workloads};
 use crate::cluster::checks::program::{Program, Unreadable, is_true, items};
-use crate::cluster::objects::{Kind, Object};
+use crate::cluster::checks::some_of;
+use crate::cluster::objects::{ApiKind, Node};
+use crate::network_plugins::CILIUM;
 use crate::proxy_config::port_of;
 use crate::rollout::plugin::{HEALTHZ_PORT, Takeover};
-use settings::Settings;
+use settings::Sources;
 
-pub const NODE_CONFIGS: [Kind; 2] = [
-    Kind::new("CiliumNodeConfig", "cilium.io/v2", "ciliumnodeconfigs"),
-    Kind::new(
+pub const NODE_CONFIGS: [ApiKind; 2] = [
+    ApiKind::new("CiliumNodeConfig", "cilium.io/v2", "ciliumnodeconfigs"),
+    ApiKind::new(
         "CiliumNodeConfig",
         "cilium.io/v2alpha1",
         "ciliumnodeconfigs",
@@ -23,95 +23,90 @@ pub const NODE_CONFIGS: [Kind; 2] = [
 ];
 
 pub const PRODUCT: Product = Product {
-    name: "Cilium",
-    container: "cilium-agent",
+    plugin: &CILIUM,
     helper: Some("cilium-operator"),
+    settings: &NODE_CONFIGS,
+    optional_kinds: |_| workloads::KINDS.into(),
     config_maps: |agent| {
         let operators = agent.helpers.iter();
-        let operators = operators.map(|it| Settings::mounted(agent.cluster, *it));
+        let operators = operators.map(|operator| Sources::mounted(agent.cluster, *operator));
         let all: Vec<_> = operators.chain([agents_settings(agent)]).collect();
-        all.iter()
-            .flat_map(Settings::config_maps)
-            .cloned()
-            .collect()
+        all.iter().flat_map(Sources::config_maps).cloned().collect()
     },
     setup,
     varies_by_node: true,
+    check_change: |_, _, _, _| {},
+    check_restore: |_, _, _, _| {},
     how_to_turn_on: "Set kubeProxyReplacement=true in its chart, or in a CiliumNodeConfig \
                      for these nodes, and restart its pods. That breaks open connections to \
                      Services",
     how_to_route: "Set k8sServiceHost and k8sServicePort in Cilium's chart to the API server's own address",
-    how_to_serve_healthz: "For Cilium, set kubeProxyReplacementHealthzBindAddr only once kube-proxy \
-                           has left the node: an agent that finds the port taken may not start",
 };
 
 const USUAL_NODE_PORTS: (u16, u16) = (30000, 32767);
 
 /// The init container that merges the agent's configuration.
-pub const BUILDER: &str = "config";
-/// How the labels and annotations of a Node begin that may be a source of it.
-pub const NODE_SETTING: &str = "config.cilium.io/";
+fn builder<'a>(agent: &Agent<'a>) -> Option<Program<'a>> {
+    agent.beside(CILIUM.configurer?)
+}
 
-fn agents_settings<'a>(agent: &Agent<'a>) -> Settings<'a> {
-    match agent.beside(BUILDER) {
-        Some(builder) => Settings::merged(agent.cluster, agent.program, builder),
-        None => Settings::mounted(agent.cluster, agent.program),
+fn agents_settings<'a>(agent: &Agent<'a>) -> Sources<'a> {
+    match builder(agent) {
+        Some(builder) => Sources::merged(agent.cluster, agent.program, builder),
+        None => Sources::mounted(agent.cluster, agent.program),
     }
 }
 
-fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
+fn setup(agent: &Agent, node: &Node) -> Result<Setup, Unreadable> {
     let settings = agents_settings(agent);
-    let mut since = String::new();
+    let mut since = None;
     let mut read = |key, default: &str| {
         let found = settings.get(key, node)?;
-        since = found
-            .iter()
-            .map(|it| &it.since)
-            .fold(&since, Ord::max)
-            .clone();
-        Ok(found.map_or_else(|| default.to_owned(), |it| it.value))
+        since = since.max(found.as_ref().and_then(|setting| setting.since));
+        Ok(found.map_or_else(|| default.to_owned(), |setting| setting.value))
     };
     let replacement = read("kube-proxy-replacement", "false")?;
     let mut setup = Setup {
         is_on: is_true(&replacement) || replacement.eq_ignore_ascii_case("strict"),
         restart_breaks_connections: true,
+        retries_health_ports: !agent.is_before((1, 18)),
         ..Setup::default()
     };
     setup.omit_if(
         !read("k8s-service-proxy-name", "")?.is_empty(),
-        Services::All.since(
+        Affected::All.since(
             "k8s-service-proxy-name is set",
             "Empty k8s.serviceProxyName in its chart",
         ),
     );
     setup.omit_if(
         !is_true(&read("enable-ipv4", "true")?),
-        Services::Ipv4.since("enable-ipv4 is false", "Set ipv4.enabled in its chart"),
+        Affected::Ipv4.since("enable-ipv4 is false", "Set ipv4.enabled in its chart"),
     );
     setup.omit_if(
         !is_true(&read("enable-ipv6", "true")?),
-        Services::Ipv6.since("enable-ipv6 is false", "Set ipv6.enabled in its chart"),
+        Affected::Ipv6.since("enable-ipv6 is false", "Set ipv6.enabled in its chart"),
     );
     setup.omit_if(
         !is_true(&read("enable-health-check-nodeport", "true")?),
-        Services::HealthCheckNodePort.since(
+        Affected::HealthCheckNodePort.since(
             "enable-health-check-nodeport is false, which leaves their health checks to kube-proxy",
             "Set nodePort.enableHealthCheck in its chart",
         ),
     );
     let has_sctp = is_true(&read("enable-sctp", "false")?);
     if has_sctp {
-        setup.omissions.push(Services::SctpToAnotherPort.since(
+        setup.omissions.push(Affected::SctpToAnotherPort.since(
             "it cannot change the port of an SCTP packet",
             "Make targetPort equal to port",
         ));
-        let doubt = Services::Sctp.since(
+        let doubt = Affected::Sctp.since(
             "its manual lists SCTP as unsupported with the replacement",
             "Try them on one node first",
         );
         setup.omissions.push(doubt.with(Effect::Doubtful));
     } else {
-        setup.omissions.push(Services::Sctp.since(
+        setup.omissions.push(Affected::Sctp.since(
             "they use SCTP and enable-sctp is not true",
             "Set sctp.enabled in its chart",
         ));
@@ -119,7 +114,7 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
     let (first, last) = node_port_range(&read("node-port-range", "")?)?;
     setup
         .omissions
-        .push(Services::NodePortOutside(first, last).since(
+        .push(Affected::NodePortOutside(first, last).since(
             "their node ports are outside its node-port-range",
             "Set nodePort.range in its chart to the API server's --service-node-port-range",
         ));
@@ -136,10 +131,10 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
     }
     setup.since = since;
 
-    let builder = agent.beside(BUILDER);
-    let builder = builder.map(|it| (it, Settings::at_start(agent.cluster, it)));
+    let builder = builder(agent);
+    let builder = builder.map(|it| (it, Sources::at_start(agent.cluster, it)));
     let operators = agent.helpers.iter();
-    let operators = operators.map(|it| (*it, Settings::mounted(agent.cluster, *it)));
+    let operators = operators.map(|it| (*it, Sources::mounted(agent.cluster, *it)));
     let own = [(agent.program, settings)].into_iter();
     for (program, settings) in own.chain(builder).chain(operators) {
         setup.need_route(agent, program, route(agent, program, &settings, node)?);
@@ -147,7 +142,7 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
     // The chart leaves it out only where the replacement is on for the whole cluster.
     if let Some(waiting) = agent.beside("wait-for-kube-proxy") {
         setup.obstacles.push(Obstacle {
-            problem: format!("{} waits for kube-proxy", agent.describe(waiting)),
+            problem: format!("{} waits for kube-proxy", waiting.describe()),
             remedy: "Set waitForKubeProxy=false in Cilium's chart".into(),
         });
     }
@@ -155,21 +150,21 @@ fn setup(agent: &Agent, node: &Value) -> Result<Setup, Unreadable> {
 }
 
 /// kube-proxy ignores them, and serves those Services whole on every node.
-fn heed_annotations(setup: &mut Setup, node: &Value) {
+fn heed_annotations(setup: &mut Setup, node: &Node) {
     const NODE: &str = "service.cilium.io/node";
     const NODE_SELECTOR: &str = "service.cilium.io/node-selector";
     let remedy = "Take it off those Services, or skip this check if that is meant";
     setup.omissions.extend([
-        Services::NarrowedToOneType("service.cilium.io/type").since(
+        Affected::NarrowedToOneType("service.cilium.io/type").since(
             "the annotation service.cilium.io/type leaves them only one kind of address",
             remedy,
         ),
-        Services::ForOtherNodes([NODE, NODE_SELECTOR], node.label(NODE).map(Into::into)).since(
+        Affected::ForOtherNodes([NODE, NODE_SELECTOR], node.label(NODE).map(Into::into)).since(
             "the annotation service.cilium.io/node keeps them to other nodes",
             remedy,
         ),
     ]);
-    let doubt = Services::Annotated(NODE_SELECTOR).since(
+    let doubt = Affected::Annotated(NODE_SELECTOR).since(
         "the annotation service.cilium.io/node-selector keeps them to the nodes that it selects",
         "Check that no other node needs them",
     );
@@ -189,10 +184,11 @@ fn node_port_range(text: &str) -> Result<(u16, u16), Unreadable> {
 }
 
 /// For an agent that translates in the pods' own sockets.
-fn heed_workloads(setup: &mut Setup, agent: &Agent, node: &Value, translates_packets: bool) {
+fn heed_workloads(setup: &mut Setup, agent: &Agent, node: &Node, translates_packets: bool) {
     const REMEDY: &str = "Set socketLB.hostNamespaceOnly=true in its chart";
     let guests = agent.workloads().guests_on(node);
     if !translates_packets && !guests.is_empty() {
+        let guests = some_of(guests);
         setup.obstacles.push(Obstacle {
             problem: format!(
                 "Cilium would serve no Service to the guests of {guests}, since it translates \
@@ -201,15 +197,15 @@ fn heed_workloads(setup: &mut Setup, agent: &Agent, node: &Value, translates_pac
             remedy: REMEDY.into(),
         });
     }
-    let bypassed = agent.workloads().bypassed_mesh(PRODUCT.name, REMEDY);
+    let bypassed = agent.workloads().bypassed_mesh(CILIUM.name, REMEDY);
     setup.warnings.extend(bypassed);
 }
 
 fn route(
     agent: &Agent,
     program: Program,
-    settings: &Settings,
-    node: &Value,
+    settings: &Sources,
+    node: &Node,
 ) -> Result<Route, Unreadable> {
     let read = |key| Ok(settings.get(key, node)?.unwrap_or_default().value);
     if !read("k8s-kubeconfig-path")?.is_empty() {

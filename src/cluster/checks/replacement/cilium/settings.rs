@@ -2,23 +2,28 @@
 
 use serde_json::Value;
 
-use super::{NODE_CONFIGS, NODE_SETTING};
+use super::NODE_CONFIGS;
 use crate::cluster::checks::program::{Program, Setting, Unreadable, last_written};
 use crate::cluster::objects::scheduling::{label_keys, selects};
-use crate::cluster::objects::{CONFIG_MAP, Object, Target};
+use crate::cluster::objects::{CONFIG_MAP, Node, Object, ObjectRef};
 use crate::cluster::snapshot::Snapshot;
 
 const CONFIG: &str = "cilium-config";
+/// How the labels and annotations of a Node begin that may be a source.
+const NODE_SETTING: &str = "config.cilium.io/";
 
-/// An item of `--source`. An empty name stands for all that pick the node, or for the node itself.
+/// An item of `--source`. Without a name it is all that pick the node, or the node itself.
 #[derive(Debug, PartialEq)]
 enum Source {
-    ConfigMap(Target),
-    NodeConfigs { namespace: String, name: String },
-    Node(String),
+    ConfigMap(ObjectRef),
+    NodeConfigs {
+        namespace: String,
+        name: Option<String>,
+    },
+    Node(Option<String>),
 }
 
-pub struct Settings<'a> {
+pub struct Sources<'a> {
     cluster: &'a Snapshot,
     program: Program<'a>,
     /// The weakest first.
@@ -28,7 +33,7 @@ pub struct Settings<'a> {
     denied: Vec<String>,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> Sources<'a> {
     /// Flags and variables alone, as the init container has them before it has read anything.
     pub fn at_start(cluster: &'a Snapshot, program: Program<'a>) -> Self {
         Self {
@@ -44,7 +49,7 @@ impl<'a> Settings<'a> {
     pub fn mounted(cluster: &'a Snapshot, program: Program<'a>) -> Self {
         let folder = program.flag("config-dir");
         let mounted = folder.and_then(|folder| program.mounted_at(&folder));
-        let usual = || CONFIG_MAP.at(program.workload.namespace(), CONFIG);
+        let usual = || CONFIG_MAP.at(program.pod.namespace, CONFIG);
         Self {
             sources: vec![Source::ConfigMap(mounted.unwrap_or_else(usual))],
             ..Self::at_start(cluster, program)
@@ -57,7 +62,7 @@ impl<'a> Settings<'a> {
         if listed.is_empty() {
             listed = vec!["config-map".into(), "cilium-node-config".into()];
         }
-        let namespace = program.workload.namespace();
+        let namespace = program.pod.namespace;
         Self {
             cluster,
             program,
@@ -70,14 +75,14 @@ impl<'a> Settings<'a> {
         }
     }
 
-    pub fn config_maps(&self) -> impl Iterator<Item = &Target> {
+    pub fn config_maps(&self) -> impl Iterator<Item = &ObjectRef> {
         self.sources.iter().filter_map(|source| match source {
             Source::ConfigMap(target) => Some(target),
             _ => None,
         })
     }
 
-    pub fn get(&self, key: &str, node: &Value) -> Result<Option<Setting>, Unreadable> {
+    pub fn get(&self, key: &str, node: &Node) -> Result<Option<Setting>, Unreadable> {
         if let Some(value) = self.program.flag(key) {
             return Ok(Some(Setting::fixed(value)));
         }
@@ -101,21 +106,29 @@ impl<'a> Settings<'a> {
         Ok(strongest_first.find_map(|source| self.read(source, key, node)))
     }
 
-    fn read(&self, source: &Source, key: &str, node: &Value) -> Option<Setting> {
+    fn read(&self, source: &Source, key: &str, node: &Node) -> Option<Setting> {
         match source {
             Source::ConfigMap(target) => {
                 Setting::in_field(self.cluster.get(target)?, &["data", key])
             }
             Source::Node(name) => {
-                let node = self.cluster.node(name).unwrap_or(node);
+                let named = name.as_ref().and_then(|it| self.cluster.node(it));
+                let node = named.unwrap_or(node);
                 let key = format!("{NODE_SETTING}{key}");
-                let mut places = ["annotations", "labels"].into_iter();
-                places.find_map(|place| Setting::in_field(node, &["metadata", place, &key]))
+                let value = node
+                    .metadata
+                    .annotations
+                    .get(&key)
+                    .or(node.metadata.labels.get(&key));
+                Some(Setting {
+                    value: value?.clone(),
+                    since: node.last_written(&key),
+                })
             }
             Source::NodeConfigs { namespace, name } => {
-                let applies = |it: &&Value| match name.as_str() {
-                    "" => selects(it.at("/spec/nodeSelector"), node),
-                    name => it.name() == name,
+                let applies = |config: &&Value| match name {
+                    None => selects(config.at("/spec/nodeSelector"), &node.metadata.labels),
+                    Some(name) => config.name() == name,
                 };
                 let winner = (NODE_CONFIGS.iter())
                     .flat_map(|kind| self.cluster.all_in(*kind, namespace))
@@ -125,9 +138,9 @@ impl<'a> Settings<'a> {
                 let mut found = Setting::in_field(winner, &["spec", "defaults", key])?;
                 // A node is often moved by giving it the label that an existing one picks.
                 let keys = label_keys(winner.at("/spec/nodeSelector"));
-                let labelled = keys.map(|key| last_written(node, &["metadata", "labels", key]));
+                let labelled = keys.map(|key| node.last_written(key));
                 let picked = last_written(winner, &["spec", "nodeSelector"]);
-                found.since = labelled.chain([picked]).fold(found.since, String::max);
+                found.since = labelled.chain([picked]).fold(found.since, Option::max);
                 Some(found)
             }
         }
@@ -138,6 +151,7 @@ impl<'a> Settings<'a> {
 fn source(text: &str, own_namespace: &str) -> Option<Source> {
     let (kind, rest) = text.split_once(':').unwrap_or((text, ""));
     let or = |text: &'_ str, usual: &str| if text.is_empty() { usual } else { text }.to_owned();
+    let given = |name: &str| (!name.is_empty()).then(|| name.to_owned());
     let both = rest.split_once('/');
     match kind {
         "config-map" => {
@@ -149,10 +163,10 @@ fn source(text: &str, own_namespace: &str) -> Option<Source> {
             let (namespace, name) = both.unwrap_or((rest, ""));
             Some(Source::NodeConfigs {
                 namespace: or(namespace, own_namespace),
-                name: name.to_owned(),
+                name: given(name),
             })
         }
-        "node" => Some(Source::Node(both.map_or(rest, |it| it.1).to_owned())),
+        "node" => Some(Source::Node(given(both.map_or(rest, |it| it.1)))),
         _ => None,
     }
 }

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 use super::{calico, cilium, workloads};
 use crate::cluster::checks::Findings;
 use crate::cluster::objects::{
-    CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, NODE, Object, POD, SERVICE,
+    ApiKind, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, NODE, Node, Object, POD, SERVICE,
 };
 use crate::cluster::snapshot::Snapshot;
 use objects::{config_map, object, service, workload};
 
-const KINDS: [Kind; 11] = [
+const KINDS: [ApiKind; 11] = [
     CONFIG_MAP,
     DAEMON_SET,
     DEPLOYMENT,
@@ -49,20 +49,21 @@ fn cluster(objects: impl IntoIterator<Item = Value>) -> Snapshot {
     ];
     let nodes = NODES.map(|name| node(name, json!({})));
     let mut cluster = Snapshot::new("v1.34.3".into());
-    for it in usual.into_iter().chain(nodes).chain(objects) {
-        let is_its = |kind: &&Kind| it["kind"] == kind.name && it["apiVersion"] == kind.api_version;
+    for given in usual.into_iter().chain(nodes).chain(objects) {
+        let is_its =
+            |kind: &&ApiKind| given["kind"] == kind.name && given["apiVersion"] == kind.api_version;
         let kind = *KINDS.iter().find(is_its).unwrap();
         for node in NODES.iter().filter(|_| kind == DAEMON_SET) {
-            let name = format!("{}-{node}", it.name());
-            let owner = json!({"kind": "DaemonSet", "name": it.name(), "controller": true});
+            let name = format!("{}-{node}", given.name());
+            let owner = json!({"kind": "DaemonSet", "name": given.name(), "controller": true});
             let pod = json!({
-                "metadata": {"name": name, "namespace": it.namespace(), "ownerReferences": [owner]},
+                "metadata": {"name": name, "namespace": given.namespace(), "ownerReferences": [owner]},
                 "spec": {"nodeName": node},
                 "status": {"startTime": STARTED, "conditions": [{"type": "Ready", "status": "True"}]},
             });
-            cluster.insert(POD.at(it.namespace(), &name), pod);
+            cluster.put(POD, &pod);
         }
-        cluster.insert(kind.at(it.namespace(), it.name()), it);
+        cluster.put(kind, &given);
     }
     cluster
 }
@@ -85,8 +86,8 @@ fn node(name: &str, mut labels: Value) -> Value {
     )
 }
 
-fn nodes(cluster: &Snapshot) -> Vec<&Value> {
-    cluster.all(NODE).collect()
+fn nodes(cluster: &Snapshot) -> Vec<&Node> {
+    cluster.nodes().collect()
 }
 
 pub fn found(check: impl FnOnce(&mut Findings)) -> Said {

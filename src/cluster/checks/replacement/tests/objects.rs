@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::cluster::checks::replacement::{calico, cilium};
-use crate::cluster::objects::{CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Kind, NAMESPACE, SERVICE};
+use crate::cluster::objects::{ApiKind, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, NAMESPACE, SERVICE};
 
 pub const HOST: &str = "192.168.77.1";
 pub const SERVER: &str = "https://192.168.77.1:6443";
@@ -19,8 +19,11 @@ pub fn merged(mut base: Value, more: Value) -> Value {
     base
 }
 
-pub fn object(kind: Kind, namespace: &str, name: &str, fields: Value) -> Value {
-    let metadata = json!({"name": name, "namespace": namespace});
+pub fn object(kind: ApiKind, namespace: &str, name: &str, fields: Value) -> Value {
+    let metadata = match namespace {
+        "" => json!({"name": name}),
+        _ => json!({"name": name, "namespace": namespace}),
+    };
     let head = json!({"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata});
     merged(head, fields)
 }
@@ -29,7 +32,7 @@ pub fn config_map(name: &str, data: Value) -> Value {
     object(CONFIG_MAP, NAMESPACE, name, json!({"data": data}))
 }
 
-pub fn workload(kind: Kind, name: &str, container: Value, pod: Value) -> Value {
+pub fn workload(kind: ApiKind, name: &str, container: Value, pod: Value) -> Value {
     let pod = merged(json!({"containers": [container]}), pod);
     object(
         kind,
