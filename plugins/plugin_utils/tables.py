@@ -66,7 +66,7 @@ def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
         notes.note(name, (f"not verified: {line}" for line in node["not_verified"]))
         if reason := (node["rehearsal"] or {}).get("reason"):
             notes.note(name, [f"not rehearsed: {reason}"])
-        if connections := +Counter(node["connections"]):
+        if connections := {kind: count for kind, count in node["connections"].items() if count}:
             notes.note(name, [f"open connections: {_counts(connections)}"])
         if node["state"] == "done" and not node["verified"]:
             origins = "not verified"
