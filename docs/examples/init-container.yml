@@ -8,7 +8,11 @@ spec:
       initContainers:
         - name: ipvs-purge
           image: registry.example/unproxy:0.3.0
-          command: [/ipvs_purge, keep_mode=configured, config_file=/var/lib/kube-proxy/config.conf]
+          command:
+            - /ipvs_purge
+            - keep_mode=configured
+            - config_file=/var/lib/kube-proxy/config.conf
+            - keep_connections=true
           securityContext:
             privileged: true
           terminationMessagePolicy: FallbackToLogsOnError
@@ -19,7 +23,11 @@ spec:
             - {name: unproxy, mountPath: /run/unproxy}
         - name: netfilter-purge
           image: registry.example/unproxy:0.3.0
-          command: [/netfilter_purge, keep_mode=configured, config_file=/var/lib/kube-proxy/config.conf]
+          command:
+            - /netfilter_purge
+            - keep_mode=configured
+            - config_file=/var/lib/kube-proxy/config.conf
+            - keep_connections=true
           securityContext:
             privileged: true
           terminationMessagePolicy: FallbackToLogsOnError

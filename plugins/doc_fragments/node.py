@@ -50,6 +50,8 @@ options:
   force:
     description:
       - Purge even if a kube-proxy runs in this network namespace.
+      - The Services that the purged rules serve then fail on the node until kube-proxy's next full
+        sync, which can be an hour away.
       - Not needed where the running kube-proxy reports that it has synced in O(keep_mode).
     type: bool
     default: false
@@ -60,12 +62,12 @@ options:
     default: 30
   keep_connections:
     description:
-      - Hand the TCP connections that are open through kube-proxy's IPVS services to netfilter, so
-        that they go on. Their packets pause for a moment. Give both purges the same value.
-      - What they need stays on the node until a purge finds them closed. Without this option a
-        purge removes it at once.
+      - Keep the connections that are open through kube-proxy. Those through IPVS are handed to
+        netfilter, and pause for a moment. Give both purges the same value.
+      - What they need stays on the node until a purge finds them closed. With V(false) a purge
+        removes it at once, and counts the connections that break.
+      - By default they are kept where kubelet runs.
     type: bool
-    default: false
 attributes:
   check_mode:
     description: Reports what a run would remove and keep, and changes nothing.

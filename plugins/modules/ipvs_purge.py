@@ -12,7 +12,8 @@ description:
     that nothing uses. The IPVS table is never flushed.
   - A service is kube-proxy's if its ipsets, C(kube-ipvs0) or O(service_cidrs) show that. Those of
     kube-vip, keepalived or kube-router stay.
-  - Refuses while a kube-proxy runs in the node's network namespace, in check mode too.
+  - Refuses while a kube-proxy runs in the node's network namespace, unless there is nothing to
+    remove. Check mode shows its preview at once, and warns that a real run would be refused.
   - IPVS mode also writes iptables rules, so run M(unproxy.kube.netfilter_purge) too, with the same
     options and in either order.
 author:
@@ -20,6 +21,13 @@ author:
 extends_documentation_fragment:
   - unproxy.kube.node
   - unproxy.kube.node.purge
+options:
+  kubelet:
+    description:
+      - The node has left its cluster, so refuse while kubelet runs.
+    type: bool
+    default: false
+    version_added: 0.4.0
 seealso:
   - module: unproxy.kube.netfilter_purge
   - module: unproxy.kube.kube_proxy_info

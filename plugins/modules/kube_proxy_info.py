@@ -30,8 +30,8 @@ options:
     description:
       - Judge as a purge with this option would. The routes and tables that connections carried over
         from IPVS still need are then in RV(kept), and not in RV(found).
+      - By default it is on where kubelet runs, as for the purges.
     type: bool
-    default: false
   kubelet:
     description:
       - Count kubelet's chains as something to remove.

@@ -51,9 +51,11 @@ options:
       - V(owner) requires kube-proxy to be kubeadm's.
       - V(dependents) keeps the ConfigMap or the ServiceAccount if another workload uses it.
       - V(version) requires a restored image to fit the cluster's version.
+      - V(conntrack_limit) requires that kube-proxy's config does not raise the size of the
+        conntrack table, which the nodes would lose at their next boot.
     type: list
     elements: str
-    choices: [replacement, owner, dependents, version]
+    choices: [replacement, owner, dependents, version, conntrack_limit]
     default: []
   backup:
     description:

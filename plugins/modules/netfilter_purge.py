@@ -12,7 +12,8 @@ description:
     tables, ipsets and nfacct counters, and the conntrack flows that they leave stale.
   - Other owners' rules keep their order and counters, and no policy changes. What a foreign rule
     still uses stays, and RV(kept) says why.
-  - Refuses while a kube-proxy runs in the node's network namespace, in check mode too.
+  - Refuses while a kube-proxy runs in the node's network namespace. Check mode
+    shows its preview at once, and warns that a real run would be refused.
 author:
   - The unproxy.kube contributors (!UNKNOWN)
 extends_documentation_fragment:

@@ -78,6 +78,11 @@ impl Args {
             .is_some_and(|text| text.trim().is_empty())
     }
 
+    /// Whether the caller gave a value, even if that is the default.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.given.get(name).is_some_and(|it| !it.is_null()) && !self.is_blank(name)
+    }
+
     pub fn flag(&self, name: &str) -> bool {
         self.values[name]
             .as_bool()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::api::Api;
 use super::apply::{Executor, check_permissions};
-use super::checks::{Check, Findings, some_of};
+use super::checks::{Check, Findings, conntrack_limit, some_of};
 use super::fetch::Scope;
 use super::locking::{self, Lock};
 use super::objects::lease::Claim;
@@ -222,6 +222,11 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
             ..Dependants::default()
         };
         preflight::removal(&cluster, &dependants, &request.skip_checks, &mut plan);
+        if let Ok(Some(config)) = cluster.proxy_config()
+            && !plan.dependants.is_empty()
+        {
+            conntrack_limit::check(&config, &mut plan.findings);
+        }
     }
     let unpurged = some_of(&plan.dependants);
     let leaves_rules = !plan.dependants.is_empty() && !request.finished;

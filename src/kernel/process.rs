@@ -34,7 +34,8 @@ pub fn holder(listener: &Listener) -> Option<Process> {
     all().ok()?.find(|process| process.holds(listener))
 }
 
-fn all() -> Result<impl Iterator<Item = Process>> {
+/// Of every namespace.
+pub fn all() -> Result<impl Iterator<Item = Process>> {
     let entries = fs::read_dir("/proc")
         .context("cannot list /proc")?
         .flatten();

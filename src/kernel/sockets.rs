@@ -40,15 +40,19 @@ pub fn local_addresses() -> Result<Vec<IpAddr>> {
     read(OWN, &["tcp", "tcp6", "udp", "udp6"], connected_address)
 }
 
-/// The connected UDP sockets, here or in the namespace of a process.
-pub fn connected_udp(beside: Option<u32>) -> Result<Vec<Ends>> {
+/// The connected UDP sockets with their inodes, here or in the namespace of a process.
+pub fn connected_udp(beside: Option<u32>) -> Result<Vec<(Ends, u64)>> {
     let process = beside.map_or(OWN.into(), |pid| pid.to_string());
     read(&process, &["udp", "udp6"], |row| {
         let destination = row.peer.filter(|_| row.state != CLOSE)?;
-        Some(Ends {
-            source: row.local,
-            destination,
-        })
+        let source = row.local;
+        Some((
+            Ends {
+                source,
+                destination,
+            },
+            row.inode,
+        ))
     })
 }
 

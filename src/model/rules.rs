@@ -95,7 +95,7 @@ impl Chain {
 }
 
 /// Some chains of one table, by name.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NamedChains {
     pub backend: Backend,
     pub family: Family,

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::carry::{Carry, TooMany};
+use super::carry::{Carry, TooMany, not_kept};
 use super::observe::look;
 use super::purge::Options;
 use super::retry::while_busy;
@@ -14,7 +14,7 @@ use crate::rollout::check::{Check, Findings};
 #[derive(Debug)]
 pub struct Forecast {
     pub counts: Connections,
-    /// A refusal where the node can keep none of IPVS's, and a warning for each other loss.
+    /// A refusal for each loss that the options do not ask for.
     pub findings: Findings,
 }
 
@@ -22,7 +22,7 @@ pub struct Forecast {
 pub fn forecast(options: &Options) -> Result<Forecast> {
     const REMEDY: &str = "Drain each batch with unproxy_drain, or skip this check";
     let options = &options.preview();
-    let (mut carry, notes, plan) = while_busy(options.patience, || {
+    let (mut carry, mut notes, plan) = while_busy(options.patience, || {
         let mut carry = Carry::new(options);
         let mut notes = Report::default();
         let (mut seen, plan) = look(&options.policy, Scope::Both)?;
@@ -30,9 +30,7 @@ pub fn forecast(options: &Options) -> Result<Forecast> {
         Ok((carry, notes, plan))
     })?;
     let mut findings = Findings::default();
-    notes.warnings.iter().for_each(|it| findings.warn(it));
-    let mut losses = Report::default();
-    if let Err(error) = carry.hand_over(&plan, &mut losses) {
+    if let Err(error) = carry.hand_over(&plan, &mut notes) {
         let too_many: TooMany = error.downcast()?;
         carry.counts.lost += too_many.0;
         findings.refuse(
@@ -41,14 +39,18 @@ pub fn forecast(options: &Options) -> Result<Forecast> {
             "The option is unproxy_keep_connections",
         );
     }
-    if let Some(obstacle) = &carry.obstacle {
-        let problem = format!(
-            "leaving IPVS mode would cut {} open connections, since {obstacle}",
-            carry.counts.lost
-        );
-        findings.refuse(Check::Connections, problem, REMEDY);
-    } else {
-        losses.warnings.iter().for_each(|it| findings.warn(it));
+    // Those that an earlier switch carried.
+    let mut earlier = Carry::new(options);
+    earlier.tidy(&mut notes)?;
+    carry.counts.lost += earlier.losses.iter().map(|(count, _)| count).sum::<usize>();
+    for (count, reason) in carry.losses.iter().chain(&earlier.losses) {
+        findings.refuse(Check::Connections, not_kept(*count, reason), REMEDY);
+    }
+    notes.warnings.iter().for_each(|it| findings.warn(it));
+    if let Some(programs) = carry.programs_with_kept_sockets()? {
+        findings.warn(format!(
+            "these programs' UDP sockets will stay with one endpoint until they connect anew: {programs}"
+        ));
     }
     Ok(Forecast {
         counts: carry.counts,

@@ -8,14 +8,36 @@ use anyhow::Result;
 use super::observe::Observation;
 use crate::kernel::xtables::LegacyTable;
 use crate::kernel::{SetNames, ipvs};
-use crate::model::{Frontend, Portal, Table, Target};
+use crate::model::{Family, Frontend, Portal, Table, Target};
 use crate::ownership::plan::Plan;
-use crate::ownership::{catalog, frontends};
+use crate::ownership::{catalog, frontends, sets};
+
+pub struct Served {
+    pub endpoints: BTreeSet<SocketAddr>,
+    /// `loadBalancerSourceRanges` let only some clients reach them.
+    pub is_restricted: bool,
+}
+
+/// The families in which the plan removes what sends connections to endpoints.
+pub fn families(seen: &Observation, plan: &Plan) -> BTreeSet<Family> {
+    let tables = seen.node.tables.iter().take(plan.tables.len());
+    let listed = tables
+        .filter(|it| it.name == "nat")
+        .flat_map(frontends::in_table);
+    let mut found = BTreeSet::from_iter(listed.map(|(_, _, frontend)| frontend.family()));
+    found.extend(plan.services.iter().map(|it| Family::of(it.address)));
+    found.extend(&plan.native_tables);
+    found
+}
 
 /// In every mode that the plan removes.
-pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<BTreeSet<SocketAddr>> {
+pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<Served> {
     let is_wanted = |it: Frontend| plan.still_served.local.reaches(portal, &[it].into());
     let mut found = BTreeSet::new();
+    let restricted = sets::frontends(&seen.node.sets, |it| {
+        catalog::checks_source_ranges(&it.name)
+    });
+    let mut is_restricted = restricted.contains(&Frontend::Portal(portal));
     if plan.services.contains(&portal) {
         let servers = ipvs::real_servers(portal)?.into_iter();
         let ready = servers.filter(|it| it.takes_new_connections);
@@ -24,6 +46,7 @@ pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<BTreeSe
     for (position, table) in seen.node.tables.iter().enumerate().take(plan.tables.len()) {
         let rules = frontends::in_table(table).filter(|(_, _, frontend)| is_wanted(*frontend));
         for start in rules.filter_map(|(chain, rule, _)| table.chains[chain].rules()[rule].jump()) {
+            is_restricted |= catalog::checks_source_ranges(start);
             match (seen.legacy.get(position), &mut seen.ruleset) {
                 (Some(source), _) => found.extend(in_legacy(source, table, start)?),
                 (None, Some(ruleset)) => {
@@ -45,12 +68,21 @@ pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<BTreeSe
                     }
                 })?;
             }
+            for set in catalog::NATIVE_SOURCE_RANGE_SETS {
+                ruleset.visit_set(family, catalog::NATIVE_TABLE, set, |element| {
+                    is_restricted |=
+                        frontends::of_map_key(family, element.key).is_some_and(is_wanted);
+                })?;
+            }
             for start in starts {
                 found.extend(ruleset.endpoints(family, catalog::NATIVE_TABLE, &start)?);
             }
         }
     }
-    Ok(found)
+    Ok(Served {
+        endpoints: found,
+        is_restricted,
+    })
 }
 
 /// The kernel accepts no table with a loop.

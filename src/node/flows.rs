@@ -98,12 +98,7 @@ impl Journal {
         let mut removed = std::mem::take(&mut self.entries.frontends);
         removed.retain(|frontend| choice.includes(frontend));
         if !removed.is_empty() && !conntrack::is_empty()? {
-            if modules::is_unloaded(conntrack::MODULE) {
-                report.warn(format!(
-                    "loading the kernel module {} to look for stale flows",
-                    conntrack::MODULE
-                ));
-            }
+            announce_loading(report)?;
             let is_stale = |destination| plan.still_served.is_stale(destination, &removed, policy);
             let flows = conntrack::keys(is_stale, |flow| !is_spared(flow))
                 .context("cannot list the conntrack flows")?
@@ -142,6 +137,17 @@ impl Journal {
             )),
         }
     }
+}
+
+/// Call before the flows are listed.
+pub(super) fn announce_loading(report: &mut Report) -> Result<()> {
+    if !conntrack::is_empty()? && modules::is_unloaded(conntrack::MODULE) {
+        let module = conntrack::MODULE;
+        report.warn(format!(
+            "loading the kernel module {module} to look for stale flows and open connections"
+        ));
+    }
+    Ok(())
 }
 
 /// Deletes the flows that began while nothing served their Service, and that the kept mode serves

@@ -23,7 +23,9 @@ pub fn check(policy: &Policy, force: bool) -> Result<()> {
     for proxy in if force { Vec::new() } else { proxy::running()? } {
         if let Some(objection) = objection(&proxy, policy)? {
             bail!(Busy(format!(
-                "kube-proxy runs on this node ({proxy}){objection}, or set `force: true`"
+                "kube-proxy runs on this node ({proxy}){objection}. With `force: true` the purge \
+                 goes ahead, and the Services that these rules serve fail on this node until \
+                 kube-proxy's next full sync, which can be an hour away"
             )));
         }
     }

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::carry::Carry;
-use super::flows::Journal;
+use super::carry::{self, Carry};
 use super::hazards::Given;
 use super::observe::{Observation, look_at_firewalls_too};
 use super::options::{self, *};
@@ -18,9 +17,7 @@ use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
 use crate::model::{Node, Portal, TCP, VirtualService};
-use crate::ownership::firewall::Site;
 use crate::ownership::plan::Plan;
-use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, accepts, catalog, survey};
 use crate::rollout::node_checks::{Facts, ForeignService, Process};
 
@@ -83,8 +80,8 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
     let options = Options {
         policy: options::policy(args)?,
         patience: PATIENCE,
-        keeps_connections: args.flag(KEEP_CONNECTIONS.name),
-        edits_saved_rules: args.text(SAVED_RULES.name) == Some("purge"),
+        keeps_connections: options::keeps_connections(args)?,
+        saved_rules: options::saved_choice(args),
         ..Options::default()
     };
     answer(args, &options, report).map_err(explain_privileges)
@@ -130,18 +127,14 @@ pub fn facts(
 ) -> Result<Facts> {
     let (node, policy, options) = (&seen.node, &options.policy, &options.preview());
     add_notes(report, &plan.notes);
-    let known = Known {
-        node,
-        policy,
-        plan,
-        site: &Site::of(node),
-        remembered: Journal::open(None, options, report).remembered(),
-    };
-    SavedRules::find(&known, |_| true, report).warn(report);
+    SavedRules::on(node, plan, options, report).warn(report);
 
     let mut tally = Report::default();
     describe::count(node, plan, &mut tally);
-    let unneeded = Carry::new(options).tidy(report)?;
+    let mut carry = Carry::new(options);
+    let unneeded = carry.tidy(report)?;
+    carry.warn_of_losses(report);
+    carry::yield_sockets(options, report)?;
     unneeded.count(&mut tally);
     let mut proxies = Vec::new();
     for proxy in proxy::running()? {

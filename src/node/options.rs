@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{empty_mode, files};
+use super::{empty_mode, files, proxy};
 use crate::ansible::{Args, Kind, Opt};
 use crate::ownership::{Mode, Policy, Ranges};
 
@@ -41,8 +41,8 @@ pub const SERVICE_CIDRS: Opt = Opt::new(
 pub const KEEP_CONNECTIONS: Opt = Opt::new(
     "keep_connections",
     Kind::Bool,
-    "false",
-    "Keep the connections that are open through IPVS, by handing them to netfilter.",
+    "",
+    "Keep the connections that are open through kube-proxy. By default only where kubelet runs.",
 );
 pub const SAVED_RULES: Opt = Opt::new(
     "saved_rules",
@@ -56,6 +56,34 @@ pub const KUBELET: Opt = Opt::new(
     "false",
     "Also kubelet's chains, for a node after `kubeadm reset`.",
 );
+
+/// What becomes of kube-proxy's lines in the files that are loaded at boot.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SavedChoice {
+    /// A module warns, and a rollout refuses.
+    #[default]
+    Unsaid,
+    Warn,
+    Purge,
+}
+
+pub fn saved_choice(args: &Args) -> SavedChoice {
+    match args.text(SAVED_RULES.name) {
+        Some("purge") => SavedChoice::Purge,
+        _ if args.is_set(SAVED_RULES.name) => SavedChoice::Warn,
+        _ => SavedChoice::Unsaid,
+    }
+}
+
+/// A node that has left its cluster has no connection that is worth leaving a table for.
+pub fn keeps_connections(args: &Args) -> Result<bool> {
+    match args.flag_if_set(KEEP_CONNECTIONS.name) {
+        Some(given) => Ok(given),
+        None => Ok(proxy::running_kubelet()
+            .map_err(super::explain_privileges)?
+            .is_some()),
+    }
+}
 
 pub fn policy(args: &Args) -> Result<Policy> {
     let kubelet = args.flag_if_set(KUBELET.name).unwrap_or_default();

@@ -12,7 +12,7 @@ use super::options::{self, *};
 use super::retry::while_busy;
 use super::saved::SavedRules;
 use super::{add_notes, apply, describe, detach, explain_privileges, guard, traffic};
-use crate::ansible::{Args, Kept, Kind, Module, Opt, Report};
+use crate::ansible::{Args, Kept, Kind, Module, Opt, Report, trace};
 use crate::kernel::Busy;
 use crate::kernel::nftables::InUse;
 use crate::kernel::xtables::{self, Lock};
@@ -79,6 +79,10 @@ pub const IPVS_PURGE: Module = Module {
         FORCE,
         WAIT_TIMEOUT,
         KEEP_CONNECTIONS,
+        Opt {
+            about: "The node has left its cluster, so refuse while kubelet runs.",
+            ..KUBELET
+        },
     ],
     returns: &["removed", "kept", "connections"],
 };
@@ -92,10 +96,8 @@ pub struct Options {
     /// How long to wait for kube-proxy to exit, for the xtables lock, or for a busy ruleset.
     pub patience: Duration,
     pub keeps_connections: bool,
-    /// Even where they are not kept. That takes one more listing of all flows.
-    pub counts_connections: bool,
     pub flows: FlowChoice,
-    pub edits_saved_rules: bool,
+    pub saved_rules: SavedChoice,
 }
 
 impl Options {
@@ -107,7 +109,7 @@ impl Options {
         }
         let options = Self::of_netfilter_purge(&args).map_err(|it| vec![format!("{it:#}")])?;
         Ok(Self {
-            counts_connections: true,
+            keeps_connections: args.flag_if_set(KEEP_CONNECTIONS.name) != Some(false),
             ..options
         })
     }
@@ -126,8 +128,7 @@ impl Options {
             check_mode: args.check_mode,
             force: args.flag(FORCE.name),
             patience: args.seconds(WAIT_TIMEOUT.name),
-            keeps_connections: args.flag(KEEP_CONNECTIONS.name),
-            counts_connections: args.flag(KEEP_CONNECTIONS.name),
+            keeps_connections: options::keeps_connections(args)?,
             ..Self::default()
         })
     }
@@ -143,10 +144,10 @@ impl Options {
             !backends.is_empty(),
             "backends is empty; name nft, legacy or both"
         );
-        options.edits_saved_rules = args.text(SAVED_RULES.name) == Some("purge");
+        options.saved_rules = options::saved_choice(args);
         if let [only] = backends[..] {
             ensure!(
-                !options.edits_saved_rules,
+                options.saved_rules != SavedChoice::Purge,
                 "a saved file belongs to no one backend, so `saved_rules: purge` needs both backends"
             );
             ensure!(
@@ -230,6 +231,8 @@ struct Purge<'a> {
     /// That of the first plan that was carried out, and of the next if the first was partial.
     diff: Vec<String>,
     is_diff_whole: bool,
+    /// In check mode, why a real run would be refused.
+    objection: Option<Busy>,
 }
 
 impl<'a> Purge<'a> {
@@ -241,11 +244,11 @@ impl<'a> Purge<'a> {
             carry: Carry::new(options),
             journal: None,
             may_look_quickly: !options.check_mode && scope == Scope::Netfilter,
-            has_seen_connections: !options.counts_connections
-                || options.policy.only_backend.is_some(),
+            has_seen_connections: options.policy.only_backend.is_some(),
             has_seen_saved_rules: false,
             diff: Vec::new(),
             is_diff_whole: false,
+            objection: None,
         }
     }
 
@@ -267,10 +270,12 @@ impl<'a> Purge<'a> {
 
     fn run(&mut self, report: &mut Report) -> Result<()> {
         report.removed = Some(Default::default());
-        let outcome = self.purge(report).map_err(explain_privileges);
+        let step = format!("purge {:?}", self.scope);
+        let outcome = trace::timed(step, || self.purge(report)).map_err(explain_privileges);
         if outcome.is_err() {
             self.carry.take_back(report);
         }
+        self.carry.warn_of_losses(report);
         let summary = describe::summary(report);
         let last_plan = outcome.map_err(|error| {
             report.diff.clear();
@@ -297,6 +302,10 @@ impl<'a> Purge<'a> {
             }
             (true, _) => format!("{done}; kube-proxy's IPVS services go with ipvs_purge."),
         } + &self.carry.summary();
+        if let Some(objection) = &self.objection {
+            report.msg += " A real run would be refused.";
+            report.warn(format!("a real run would be refused: {objection}"));
+        }
         Ok(())
     }
 
@@ -304,9 +313,10 @@ impl<'a> Purge<'a> {
     /// only where the node changed meanwhile, as under the other purge.
     fn purge(&mut self, report: &mut Report) -> Result<Plan> {
         const MOST_ROUNDS: usize = 5;
-        while_busy(self.options.patience, || {
-            guard::check(&self.options.policy, self.options.force)
-        })?;
+        if let Some(plan) = self.pass_guard()? {
+            add_notes(report, &plan.notes);
+            return Ok(plan);
+        }
         if self.options.policy.only_backend.is_none() {
             let flows = (self.scope == Scope::Netfilter).then_some(self.options.flows);
             self.journal = Some(Journal::open(flows, self.options, report));
@@ -333,6 +343,32 @@ impl<'a> Purge<'a> {
                 .map_err(|error| anyhow!("it came back: {error}"))?;
         }
         bail!("another program keeps putting kube-proxy's state back")
+    }
+
+    /// Waits until nothing is in the way. Returns the empty plan where there is no need to wait:
+    /// a kube-proxy in another mode is no reason for `ipvs_purge` to fail.
+    fn pass_guard(&mut self) -> Result<Option<Plan>> {
+        let Options {
+            policy,
+            patience,
+            force,
+            ..
+        } = self.options;
+        let Err(error) = guard::check(policy, *force) else {
+            return Ok(None);
+        };
+        let objection: Busy = error.downcast()?;
+        if self.scope == Scope::Ipvs {
+            let (_, plan) = while_busy(*patience, || look(policy, self.scope))?;
+            if plan.is_empty() {
+                return Ok(Some(plan));
+            }
+        }
+        match self.options.check_mode {
+            true => self.objection = Some(objection),
+            false => while_busy(*patience, || guard::check(policy, *force))?,
+        }
+        Ok(None)
     }
 
     /// The part that must act on the node exactly as it was seen. `Busy` if it no longer is.
@@ -407,7 +443,7 @@ impl<'a> Purge<'a> {
         let concerns = |format| self.scope != Scope::Ipvs || format == Format::Ipvs;
         let saved = SavedRules::find(&known, concerns, report);
         let mut still_saved = Frontends::new();
-        if self.options.edits_saved_rules && self.scope == Scope::Netfilter {
+        if self.options.saved_rules == SavedChoice::Purge && self.scope == Scope::Netfilter {
             saved.purge(self.options.check_mode, &mut self.backups, report)?;
         } else {
             saved.warn(report);

@@ -8,10 +8,17 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::describe::{kind, section};
 use super::files;
+use super::flows::Journal;
+use super::options::SavedChoice;
+use super::purge::Options;
 use crate::ansible::Report;
+use crate::model::Node;
 use crate::ownership::accepts::Reliance;
+use crate::ownership::firewall::Site;
 use crate::ownership::frontends::Frontends;
+use crate::ownership::plan::Plan;
 use crate::ownership::saved::{self, Finding, Format, Known, LOCATIONS, SavedFile};
+use crate::rollout::check::{Check, Findings};
 
 /// A backup is the file byte for byte, so its name carries the format's version.
 const BACKUP_MARK: &str = "unproxy-v1";
@@ -35,6 +42,18 @@ pub struct SavedRules {
 }
 
 impl SavedRules {
+    /// In files of every format.
+    pub fn on(node: &Node, plan: &Plan, options: &Options, report: &mut Report) -> Self {
+        let known = Known {
+            node,
+            policy: &options.policy,
+            plan,
+            site: &Site::of(node),
+            remembered: Journal::open(None, options, report).remembered(),
+        };
+        Self::find(&known, |_| true, report)
+    }
+
     pub fn find(known: &Known, concerns: impl Fn(Format) -> bool, report: &mut Report) -> Self {
         let (mut found, mut files) = (Self::default(), Vec::new());
         for (format, pattern) in LOCATIONS.iter().filter(|(format, _)| concerns(*format)) {
@@ -88,6 +107,37 @@ impl SavedRules {
                 ..reliance.clone()
             })
         })
+    }
+
+    pub fn is_clean(&self) -> bool {
+        self.dirty.is_empty()
+    }
+
+    /// Why a rollout must not begin: it would leave these files, or fail at editing them.
+    pub fn refusals(&self, choice: SavedChoice) -> Findings {
+        const OR_WARN: &str = "or set unproxy_saved_rules: warn to leave the file as it is";
+        let mut findings = Findings::default();
+        for (file, finding) in self.dirty.iter().filter(|_| choice != SavedChoice::Warn) {
+            let remedy = match (&finding.obstacle, choice) {
+                (Some(obstacle), _) => format!("Edit it by hand, since {obstacle}, {OR_WARN}"),
+                (None, SavedChoice::Purge) => continue,
+                (None, _) => format!(
+                    "Set unproxy_saved_rules: purge to take those lines out with a backup, {OR_WARN}"
+                ),
+            };
+            let path = file.path.display();
+            let problem =
+                format!("{path} would bring outdated Service rules back at the next boot");
+            findings.refuse(Check::SavedRules, problem, remedy);
+        }
+        for problem in self
+            .unreadable
+            .iter()
+            .filter(|_| choice == SavedChoice::Purge)
+        {
+            findings.refuse(Check::SavedRules, problem, format!("Repair it, {OR_WARN}"));
+        }
+        findings
     }
 
     pub fn warn(&self, report: &mut Report) {

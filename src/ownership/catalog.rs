@@ -249,6 +249,18 @@ pub const NATIVE_FRONTEND_MAPS: &[&str] = &[
     "no-endpoint-nodeports",
 ];
 
+/// Keyed like the first of those, for the addresses with `loadBalancerSourceRanges`. 1.29 has the second.
+pub const NATIVE_SOURCE_RANGE_SETS: [&str; 2] = ["firewall-ips", "firewall"];
+
+/// The nftables tables that this collection writes. None of them means anything after a boot.
+pub const OWN_TABLES: [&str; 5] = [
+    "unproxy-connections",
+    "unproxy-gate",
+    "unproxy-pause",
+    "unproxy-detached",
+    "unproxy-traffic",
+];
+
 /// What kube-proxy sets. The earlier values are saved nowhere, and others set the same ones.
 pub const SYSCTLS: &[&str] = &[
     ROUTE_LOCALNET,
@@ -316,6 +328,11 @@ pub fn proxy_set(name: &str) -> Option<&'static SetName> {
 /// By the comment of its rule in nat `KUBE-SERVICES`.
 pub fn is_for_external_address(comment: &str) -> bool {
     comment.ends_with(" external IP") || comment.ends_with(" loadbalancer IP")
+}
+
+/// iptables mode's chain, or IPVS mode's set, for `loadBalancerSourceRanges`.
+pub fn checks_source_ranges(name: &str) -> bool {
+    name.starts_with("KUBE-FW-") || name.ends_with("-LOAD-BALANCER-FW")
 }
 
 pub fn is_ipv6_set(name: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use super::plan::Plan;
 use super::{Policy, catalog};
-use crate::model::{Chain, NamedChains, Node};
+use crate::model::{Backend, Chain, Family, NamedChains, Node};
 
 /// The comment of the rule that turns packets back at an entrance.
 pub const DETACHED: &str = "unproxy: detached";
@@ -31,4 +31,17 @@ pub fn of(node: &Node, plan: &Plan, policy: &Policy) -> Vec<NamedChains> {
     }
     found.retain(|it| !it.chains.is_empty());
     found
+}
+
+/// Every name that an entrance can have in this table.
+pub fn known(backend: Backend, family: Family, table: String) -> NamedChains {
+    let entries = catalog::CHAINS
+        .iter()
+        .filter(|it| it.is_entry && it.table == table);
+    NamedChains {
+        backend,
+        family,
+        chains: entries.map(|it| it.name.into()).collect(),
+        table,
+    }
 }

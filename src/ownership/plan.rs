@@ -10,7 +10,7 @@ use super::{Mode, Notes, Policy, accepts, catalog};
 use crate::model::{Address, Family, Frontend, IpSet, Link, Node, Portal, VirtualService};
 
 /// Whose work is planned.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Netfilter,
     Ipvs,

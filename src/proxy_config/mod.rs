@@ -1,5 +1,6 @@
 //! The one reader of a KubeProxyConfiguration, be it a file on a node or a ConfigMap.
 
+pub mod conntrack_limit;
 mod keys;
 mod overrides;
 #[cfg(feature = "cluster")]

@@ -54,6 +54,9 @@ checks! {
     ServiceAddresses = "service_addresses", ROLES | SWITCH;
     Scheduling = "scheduling", ROLES;
     Connections = "connections", ROLES;
+    SavedRules = "saved_rules", ROLES;
+    ConntrackLimit = "conntrack_limit", ROLES | REMOVE;
+    InvalidPackets = "invalid_packets", ROLES;
 }
 
 /// A list that a constant can hold: the first `count` of `names`.

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::check::Findings;
 use super::lifecycle::State;
@@ -16,6 +15,7 @@ use super::probe::{Origin, Probe, Probed, Rehearsal};
 use super::progress::{Change, Progress};
 use super::settings::{Given, TaskFiles};
 use crate::ownership::Mode;
+use crate::ownership::summary::PurgeSummary;
 use crate::proxy_config::{Overrides, ProxyConfig};
 
 /// What holds for all hosts. It stays small however many there are.
@@ -231,7 +231,7 @@ pub struct NodeStatus {
     pub not_verified: BTreeSet<String>,
     pub problems: Vec<String>,
     /// The purges' results, or in check mode what they would do.
-    pub purges: Vec<Value>,
+    pub purges: Vec<PurgeSummary>,
     pub started: Option<i64>,
     pub ended: Option<i64>,
 }
@@ -254,7 +254,7 @@ pub struct NodeResult {
     /// The probes that kube-proxy's own state would answer, where it should be gone.
     pub served_by_kube_proxy: Vec<Probe>,
     pub rehearsal: Option<Rehearsal>,
-    pub purges: Vec<Value>,
+    pub purges: Vec<PurgeSummary>,
 }
 
 /// All that the controller has of one host.

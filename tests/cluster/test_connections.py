@@ -1,18 +1,31 @@
 """Open connections through the playbooks, and a detach beside the real kube-proxy."""
 
 import json
+import re
+import socket
 
 from lab import held
-from lab.api import eventually
+from lab.api import eventually, socket_on
+from lab.control_plane import ADDRESS
 from lab.measure_switches import by_restart
-from lab.runs import REMOVE
+from lab.neighbours import installed, service
+from lab.replacements import manifest
+from lab.runs import REMOVE, RESTORE
+
+SLICE = manifest("discovery.k8s.io/v1", "EndpointSlice", "statsd", "default", addressType="IPv4")
+SLICE["metadata"]["labels"] = {"kubernetes.io/service-name": "statsd"}
+STATSD = [
+    service("statsd", {"port": 8125, "protocol": "UDP"}, clusterIP="10.96.0.125"),
+    SLICE | {"endpoints": [{"addresses": [ADDRESS]}], "ports": [{"port": 8080, "protocol": "UDP"}]},
+]
 
 
 def test_the_check_and_the_run_count_what_the_client_keeps(cluster, play, tmp_path):
     def counts(*flags):
-        play(REMOVE, "--limit=node1", *flags, unproxy_report=str(report))
+        said = play(REMOVE, "--limit=node1", *flags, unproxy_report=str(report))
+        assert re.search(r"UDP sockets.* python\S* \(pid \d+\)", said)
         found = json.loads(report.read_text())["nodes"]["node1"]["connections"]
-        return found["kept"], found.get("lost", 0)
+        return found["kept"], found["lost"]
 
     report, node = tmp_path / "report.json", cluster.nodes[0]
     # Those that earlier tests left open.
@@ -25,6 +38,19 @@ def test_the_check_and_the_run_count_what_the_client_keeps(cluster, play, tmp_pa
     finally:
         client.stop()
     assert cluster.state(node) == cluster.own_state(node)
+
+
+def test_after_a_restore_no_rule_of_ours_decides_for_a_udp_socket(cluster, play):
+    cluster.install_replacement()
+    node = cluster.nodes[0]
+    # The stand-in replacement does not serve this Service, so the socket needs a rule.
+    with socket_on(node, kind=socket.SOCK_DGRAM) as client, installed(cluster, STATSD):
+        eventually("it is served", lambda: "default/statsd cluster" in node.sh("iptables-nft-save"))
+        client.connect(("10.96.0.125", 8125))
+        play(REMOVE, "--limit=node1")
+        assert "udp-sockets-v1" in node.sh("nft list ruleset")
+        play(RESTORE)
+        assert "unproxy" not in node.sh("nft list tables")
 
 
 def test_a_starting_kube_proxy_attaches_its_rules(cluster):

@@ -77,11 +77,13 @@ def test_check_mode_predicts_the_run_and_limit_is_kept(lab, node, ansible):
     assert nodes.firewall(other) == before
 
 
-def test_a_running_kubelet_keeps_its_chains(node, ansible):
+def test_a_node_whose_kubelet_runs_is_not_changed_at_all(node, ansible):
     start_stand_in(node, "kubelet")
+    node.sh("ipset create KUBE-CLUSTER-IP hash:ip,port")
     before = nodes.firewall(node)
     assert "kubelet" in ansible(*RESET, "-e", "unproxy_wait_timeout=0", status=2).split("fatal")[1]
     assert nodes.firewall(node) == before
+    assert "KUBE-CLUSTER-IP" in node.sh("ipset list -name")
     ansible(*RESET, "-e", "unproxy_reset_kubelet=false unproxy_exclude_cidrs=192.0.2.1,192.0.2.2")
     assert nodes.kube_proxy_state(node) == []
     assert "iptables-nft filter KUBE-FIREWALL -" in nodes.firewall(node)

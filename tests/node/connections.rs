@@ -1,7 +1,9 @@
 //! What a carry leaves for later runs, as far as that needs no IPVS. `guest::carry` has the rest.
 
 use serde_json::{Value, json};
+use unproxy::node::connections::forecast;
 
+use crate::detach::options;
 use crate::support::network::Place::{Host, Pod};
 use crate::support::network::*;
 use crate::support::*;
@@ -98,6 +100,11 @@ fn a_removal_leaves_no_route_that_would_keep_the_host_from_the_replacement() {
         let _open = network.connect(Host, "10.233.0.1:6443");
         let switch = node.run(IPVS, keeping(json!({"keep_mode": "iptables"})));
         assert_says(&switch["kept"], &["route for 10.233.0.1"]);
+        let foreseen = forecast(&options(json!({}))).unwrap();
+        assert_says(
+            &json!(foreseen.findings.refusals),
+            &["go through bpfin.cali now"],
+        );
         for args in [in_check_mode(&json!({})), json!({})] {
             let result = node.run(IPVS, keeping(args));
             assert_eq!(result["removed"], json!({"connection_routes": 1}));

@@ -11,7 +11,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use serde_json::{Value, json};
 use unproxy::ansible::Report;
-use unproxy::node::detach::{Attempt, recover, try_without};
+use unproxy::node::detach::{Attempt, recover, recover_by_comments, try_without};
 use unproxy::node::purge::{self, Options};
 use unproxy::ownership::summary::PurgeSummary;
 
@@ -224,6 +224,60 @@ fn a_held_lock_is_named_and_raises_no_alarm() {
         drop(lock);
         assert_same(&node.snapshot(), &before);
     });
+}
+
+#[test]
+fn a_verdict_counts_only_if_the_rules_stayed_detached() {
+    // The attempt holds the node's own lock.
+    const OWN_LOCK: &str = "export XTABLES_LOCKFILE=/run/own.lock";
+    const RELOAD: &str = "iptables-$backend-restore < /run/saved";
+    for (backend, mode, reload) in [
+        ("nft", IPTABLES_MODE, RELOAD),
+        ("legacy", IPTABLES_MODE, RELOAD),
+        ("nft", NFTABLES_MODE, "nft -f /run/saved.nft"),
+        ("nft", NFTABLES_MODE, "load 1.23-iptables-legacy"),
+    ] {
+        on_new_node(backend, |node| {
+            node.sh(&format!(
+                "{mode}; iptables-$backend-save > /run/saved; {{ echo flush ruleset; nft list ruleset; }} > /run/saved.nft"
+            ));
+            let mut reloads = [reload].into_iter();
+            let answers_only_by_a_reload = || {
+                let reload = reloads
+                    .next()
+                    .map(|it| node.sh(&format!("{OWN_LOCK}; {it}")));
+                Ok(reload.is_some())
+            };
+            assert!(attached(attempt(json!({}), answers_only_by_a_reload)));
+            let before = node.run(INFO, json!({}))["found"].clone();
+            let always = || Ok(node.sh(&format!("{OWN_LOCK}; {reload}")).is_empty());
+            let error = attempt(json!({}), always).unwrap_err().to_string();
+            assert!(error.contains("keeps loading"), "{error}");
+            assert_eq!(node.run(INFO, json!({}))["found"], before);
+            assert!(!rules(node).concat().contains("unproxy: detached"));
+        });
+    }
+}
+
+#[test]
+fn the_rules_own_comment_is_enough_to_attach_them() {
+    for (backend, mode) in MODES {
+        on_new_node(backend, |node| {
+            node.sh(mode);
+            let (before, report) = (rules(node), &mut Report::default());
+            killed_while_detached();
+            node.sh("truncate -s 5 /run/unproxy/detached-*");
+            assert!(recover(PATIENCE, report).unwrap());
+            assert_same(&rules(node), &before);
+            assert_eq!(node.sh("ls -A /run/unproxy"), "");
+
+            killed_while_detached();
+            node.sh("rm /run/unproxy/detached-*");
+            assert!(recover_by_comments(PATIENCE, report).unwrap());
+            assert_same(&rules(node), &before);
+            assert!(!recover_by_comments(PATIENCE, report).unwrap());
+        });
+    }
 }
 
 #[test]

@@ -36,7 +36,18 @@ fn the_refusal_and_the_info_both_say_what_starts_it() {
             let (before, proxy) = (node.snapshot(), StandIn::named(node, "kube-proxy"));
             proxy.pretend_cgroup(node, cgroup);
             node.fails(NETFILTER, at_once(json!({})), &words);
-            node.fails(IPVS, in_check_mode(&at_once(json!({}))), &words);
+            // Neither waits.
+            let patient = json!({"wait_timeout": 120});
+            let preview = node.run(NETFILTER, in_check_mode(&patient));
+            assert_says(
+                &preview["msg"],
+                &["Would remove", "A real run would be refused"],
+            );
+            assert_says(
+                &preview["warnings"],
+                &[words[0], "force", "fail on this node"],
+            );
+            assert_eq!(node.run(IPVS, patient)["msg"], "Nothing to remove.");
             let found = &node.run(INFO, json!({}))["processes"][0];
             assert_eq!(
                 (&found["started_by"], &found["pid"]),
@@ -191,6 +202,11 @@ fn kubelets_chains_stay_while_it_runs_even_with_force() {
         );
         node.run(NETFILTER, json!({}));
         assert_eq!(node.snapshot(), before);
+
+        node.sh("ipset create KUBE-CLUSTER-IP hash:ip,port");
+        let refusal = node.fails(IPVS, at_once(json!({"kubelet": true})), &["kubelet runs"]);
+        assert_eq!(refusal["changed"], false);
+        assert_eq!(node.run(IPVS, json!({}))["changed"], true);
     });
 }
 

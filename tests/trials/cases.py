@@ -95,8 +95,8 @@ def test_calico_ebpf_and_a_socket_that_ipvs_opened():
             it.play("switch_mode", unproxy_mode="iptables")
             felix.turn_ebpf_on(**{CLEANUP: False})
             it.await_policy()
-            assert "whose Services go through bpfin.cali now" in it.check("remove")
-            _, node = it.play("remove")
+            assert "whose Services go through bpfin.cali now" in it.check("remove", fails=True)
+            _, node = it.play("remove", unproxy_skip_checks=["connections"])
             verified = {(each["from"], each["address"]) for each in node["verified"]}
             assert ("host", f"{dns}:53") in verified
             assert not it.node.sh("ip route show table all proto 117")

@@ -10,6 +10,5 @@ unproxy_service_cidrs: >-
      else [kube_service_addresses | default(''), kube_service_addresses_ipv6 | default('')]
           | select | list }}
 unproxy_conntrack: udp
-unproxy_saved_rules: warn
 unproxy_wait_timeout: 30
 unproxy_report: ""

@@ -30,10 +30,11 @@ argument_specs:
         choices: [udp, all, none]
         default: udp
       unproxy_saved_rules:
-        description: What to do about rule files that would bring kube-proxy's state back at boot.
+        description:
+          - What to do about rule files that would bring kube-proxy's state back at boot.
+          - If it is not set, a removal or a switch refuses a node that has one, and a reset warns.
         type: str
         choices: [warn, purge]
-        default: warn
       unproxy_wait_timeout:
         description: Seconds that a node waits for kube-proxy to exit or to sync, or for a busy ruleset.
         type: int

@@ -14,6 +14,7 @@
         shared_cidrs: "{{ _unproxy_settings.shared_cidrs }}"
         service_cidrs: "{{ _unproxy_settings.service_cidrs }}"
         wait_timeout: "{{ _unproxy_settings.wait_timeout }}"
+        kubelet: "{{ _unproxy_kubelet | default(omit) }}"
       register: _unproxy_ipvs
 
     - name: Purge netfilter

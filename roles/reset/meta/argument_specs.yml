@@ -9,7 +9,7 @@ argument_specs:
     options:
       unproxy_reset_kubelet:
         description:
-          - Also remove kubelet's chains, which is refused while kubelet runs.
+          - Also remove kubelet's chains. A node whose kubelet runs is then refused, and left unchanged.
           - Set it to false for a node that stays in a cluster.
         type: raw
         default: true

@@ -34,6 +34,7 @@ argument_specs:
             C(inventory), C(accept_rules), C(foreign_ipvs), C(kernel), C(probe), C(host_ports),
             C(input_rules), C(strict_arp), C(node_local_dns), C(node_ports),
             C(service_addresses), C(service_route), C(gap), C(mode_settings),
+            C(saved_rules), C(conntrack_limit), C(invalid_packets),
             C(scheduling) and C(connections).
           - A check of the whole cluster is left out only if every host leaves it out.
           - C(probe) is the one before the change. The one after it is never left out.

@@ -1,6 +1,7 @@
 //! The checks that come before any change. Each is a pure function of the snapshot.
 
 pub mod config_source;
+pub mod conntrack_limit;
 pub mod dependents;
 mod dns_cache;
 pub mod hazards;

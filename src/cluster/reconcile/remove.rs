@@ -105,12 +105,13 @@ fn warn_of_restarts(view: View, findings: &mut Findings) {
     let specs = view.members.iter().map(|it| &it.host.spec);
     let specs = Vec::from_iter(specs.filter(|it| stale.contains(&it.node)));
     let describe = |spec: &&NodeSpec| {
-        let counts = spec
+        // Only check mode foresees the purge.
+        let foreseen = spec
             .status
             .purges
-            .first()
-            .map(|purge| &purge["connections"]);
-        match counts.and_then(|open| Some(open["kept"].as_u64()? + open["lost"].as_u64()?)) {
+            .iter()
+            .find(|purge| !purge.removed.is_empty());
+        match foreseen.map(|purge| purge.connections.kept + purge.connections.lost) {
             Some(count) => format!("{} (at least {count} open)", spec.node),
             None => spec.node.clone(),
         }

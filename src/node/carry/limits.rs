@@ -13,16 +13,19 @@ const MOST_CONNECTIONS: usize = 250_000;
 
 /// Why this node can carry none. Distributions backport features and faults, so each is tried.
 pub fn obstacle() -> Option<String> {
-    let entry = entries::for_trial();
-    if let Err(error) = Temporary::try_out(&tables::trial(entry)) {
+    if let Err(error) = try_a_table() {
         return Some(format!(
             "this kernel refuses the nftables table that pauses them ({error})"
         ));
     }
-    let error = entries::try_out(entry).err()?;
+    let error = entries::try_out(entries::for_trial()).err()?;
     Some(format!(
         "this kernel refuses a new conntrack entry ({error})"
     ))
+}
+
+pub fn try_a_table() -> Result<()> {
+    Temporary::try_out(&tables::trial(entries::for_trial()))
 }
 
 #[derive(Debug)]

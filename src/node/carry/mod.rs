@@ -8,6 +8,7 @@ mod limits;
 mod overlap;
 mod record;
 mod remains;
+mod returned;
 pub(super) mod tables;
 mod translated;
 mod udp;
@@ -37,12 +38,18 @@ pub use limits::{TooMany, foresee_loss};
 pub use overlap::masquerade_the_host;
 use remains::Remains;
 pub use remains::replace_routes;
+pub use returned::yield_sockets;
+use tables::HeldSocket;
 
 pub struct Carry<'a> {
     options: &'a Options,
     pub counts: Connections,
-    /// Why all connections of some kind are lost, though they were to be kept.
-    pub obstacle: Option<String>,
+    /// How many are lost though they were to be kept, and why.
+    pub losses: Vec<(usize, String)>,
+    /// An earlier purge's choices, from before kube-proxy was back.
+    superseded: BTreeSet<HeldSocket>,
+    /// Those that need netfilter to go on translating.
+    has_counted_translated: bool,
     paused: Option<Duration>,
     /// What this run put on the node, or in check mode would have.
     added: Remains,
@@ -59,7 +66,9 @@ impl<'a> Carry<'a> {
         Self {
             options,
             counts: Connections::default(),
-            obstacle: None,
+            losses: Vec::new(),
+            superseded: BTreeSet::new(),
+            has_counted_translated: false,
             paused: None,
             added: Remains::default(),
             foreseen: Vec::new(),
@@ -77,13 +86,16 @@ impl<'a> Carry<'a> {
             let served: BTreeSet<_> = services.iter().filter_map(VirtualService::portal).collect();
             waiting.retain(|entry| !served.contains(&entry.original.portal(TCP)));
             let missing = entries::still_missing(&waiting, &flows(|it| it.protocol == TCP)?);
-            self.counts.lost += missing.displaced;
+            self.lose(
+                missing.displaced,
+                "they sent a packet after a run was killed",
+            );
             self.install(Remains::for_connections(
                 [].into(),
                 families(&missing.entries),
             ))?;
             let before = self.counts.carried;
-            self.create(&missing.entries, entries::encode(&missing.entries), report)?;
+            self.create(&missing.entries, entries::encode(&missing.entries))?;
             report.changed |= self.counts.carried > before;
         }
         if !self.options.check_mode {
@@ -118,14 +130,17 @@ impl<'a> Carry<'a> {
         let busy = active(going.iter().copied())?;
         let open_at_first: usize = busy.values().sum();
         if !self.options.keeps_connections {
-            self.counts.lost += open_at_first;
+            self.cut(
+                open_at_first,
+                "they go through IPVS, and keep_connections is off",
+                report,
+            );
             return Ok(None);
         }
         let gate = match self.close_gate(&going)? {
             Ok(gate) => gate,
             Err(obstacle) => {
-                self.lose(open_at_first, &obstacle, report);
-                self.obstacle = (open_at_first > 0).then_some(obstacle);
+                self.lose(open_at_first, obstacle);
                 return Ok(None);
             }
         };
@@ -138,13 +153,13 @@ impl<'a> Carry<'a> {
         // Some may have opened or closed while the flows were listed.
         let still_open = active(busy.into_keys())?.values().sum();
         let unseen = open_at_first.min(still_open).saturating_sub(open.len());
-        let unseen = confirm_unseen(unseen, &going, &open)?;
+        let unseen = confirm_unseen(unseen, &going)?;
         let reason = "they are SCTP, or conntrack has no entry for them in its default zone";
-        self.lose(unseen, reason, report);
+        self.lose(unseen, reason);
 
-        self.hold_addresses(plan, &mut open, report)?;
+        self.hold_addresses(plan, &mut open)?;
         if self.options.check_mode {
-            self.create(&open, Vec::new(), report)?;
+            self.create(&open, Vec::new())?;
             return Ok(None);
         }
         // Their next packets then go to the new mode. IPVS would drop one on losing the service.
@@ -163,6 +178,7 @@ impl<'a> Carry<'a> {
     pub fn tidy(&mut self, report: &mut Report) -> Result<Remains> {
         let mut present = while_busy(self.options.patience, Remains::find)?;
         present.extend(&self.added);
+        let outdated = &self.superseded - &self.added.sockets;
         if present.is_empty() {
             return Ok(present);
         }
@@ -171,7 +187,7 @@ impl<'a> Carry<'a> {
         if self.options.keeps_connections {
             // An earlier switch may have left routes, before the replacement was turned on.
             if let Some(reason) = self.obstacle_to_routes()? {
-                self.lose(std::mem::take(&mut users).len(), &reason, report);
+                self.lose(std::mem::take(&mut users).len(), reason);
             }
             let mut local: BTreeSet<_> = addresses()?.iter().map(|it| it.net.addr()).collect();
             local.retain(|address| !self.leaving.contains(address));
@@ -180,17 +196,18 @@ impl<'a> Carry<'a> {
             if self.is_removal() {
                 in_use.extend(families(&self.foreseen));
                 in_use.extend(self.families_to_translate()?);
-                sockets = udp::still_open(&present.sockets)?;
+                sockets = udp::still_open(&(&present.sockets - &outdated))?;
             }
             needed = present
                 .needed_by(&users, &local, in_use)
                 .with_sockets(sockets);
-            needed.explain(report);
+            needed.explain(report)?;
         } else {
-            self.counts.lost += users.len() + udp::still_open(&present.sockets)?.len();
+            self.abandon(&present, &users, report)?;
         }
         if !self.options.check_mode {
             present.reduce_to(&needed)?;
+            udp::delete_flows(&(&(&present.sockets | &outdated) - &needed.sockets))?;
         }
         Ok(present.without(&needed).without(&self.added))
     }
@@ -212,13 +229,19 @@ impl<'a> Carry<'a> {
 
     /// A sentence for the module's message, or nothing.
     pub fn summary(&self) -> String {
-        let Connections { carried, lost, .. } = self.counts;
+        let Connections {
+            kept,
+            carried,
+            lost,
+        } = self.counts;
         let pause = self.paused.map_or(String::new(), |pause| {
             format!(", with a pause of {:.2} s", pause.as_secs_f64())
         });
-        match carried + lost {
+        match kept + lost {
             0 => String::new(),
-            _ => format!(" Open connections: {carried} carried and {lost} lost{pause}."),
+            _ => {
+                format!(" Open connections: {kept} kept, {carried} carried and {lost} lost{pause}.")
+            }
         }
     }
 
@@ -241,12 +264,7 @@ impl<'a> Carry<'a> {
 
     /// A socket on the host has the Service's address as its own. All of the addresses stay local
     /// at first, since until the device goes a new socket may take any of them.
-    fn hold_addresses(
-        &mut self,
-        plan: &Plan,
-        open: &mut Vec<Entry>,
-        report: &mut Report,
-    ) -> Result<()> {
+    fn hold_addresses(&mut self, plan: &Plan, open: &mut Vec<Entry>) -> Result<()> {
         let mut held = remains::leaving(plan, &addresses()?);
         if self.options.check_mode {
             self.leaving.clone_from(&held);
@@ -254,7 +272,7 @@ impl<'a> Carry<'a> {
         if let Some(reason) = self.obstacle_to_routes()? {
             let before = open.len();
             open.retain(|entry| !held.contains(&entry.original.source.ip()));
-            self.lose(before - open.len(), &reason, report);
+            self.lose(before - open.len(), reason);
             held.clear();
         }
         self.install(Remains::for_connections(held, families(open)))
@@ -267,7 +285,10 @@ impl<'a> Carry<'a> {
     }
 
     fn install(&mut self, mut wanted: Remains) -> Result<()> {
-        let present = while_busy(self.options.patience, Remains::find)?;
+        let mut present = while_busy(self.options.patience, Remains::find)?;
+        let is_outdated =
+            |it: &HeldSocket| self.superseded.contains(it) && !self.added.sockets.contains(it);
+        present.sockets.retain(|it| !is_outdated(it));
         self.added.extend(&wanted.without(&present));
         wanted.extend(&present);
         if !self.options.check_mode {
@@ -285,17 +306,12 @@ impl<'a> Carry<'a> {
             .context("cannot pause the open connections")?;
         let start = Instant::now();
         let deleted = ipvs::delete(&busy, &mut |_| report.count_removed(kind::SERVICES, 1));
-        self.create(open, requests, report)?;
+        self.create(open, requests)?;
         self.paused = Some(start.elapsed());
         deleted.context("cannot delete an IPVS service")
     }
 
-    fn create(
-        &mut self,
-        wanted: &[Entry],
-        requests: Vec<conntrack::Creation>,
-        report: &mut Report,
-    ) -> Result<()> {
+    fn create(&mut self, wanted: &[Entry], requests: Vec<conntrack::Creation>) -> Result<()> {
         let mut refused = BTreeMap::new();
         if self.options.check_mode {
             self.foreseen.extend(wanted);
@@ -310,19 +326,35 @@ impl<'a> Carry<'a> {
                 Errno::EEXIST => "another flow has their addresses and ports".into(),
                 error => format!("the kernel refused their conntrack entries ({error})"),
             };
-            self.lose(count, &reason, report);
+            self.lose(count, reason);
         }
         Ok(())
     }
 
-    fn lose(&mut self, count: usize, reason: &str, report: &mut Report) {
+    /// For those that were to be kept.
+    fn lose(&mut self, count: usize, reason: impl Into<String>) {
+        self.counts.lost += count;
+        self.losses
+            .extend((count > 0).then(|| (count, reason.into())));
+    }
+
+    /// For those that the options give up.
+    fn cut(&mut self, count: usize, reason: &str, report: &mut Report) {
         self.counts.lost += count;
         if count > 0 {
-            report.warn(format!(
-                "{count} of the open connections cannot be kept: {reason}"
-            ));
+            report.warn(not_kept(count, reason));
         }
     }
+
+    pub fn warn_of_losses(&self, report: &mut Report) {
+        for (count, reason) in &self.losses {
+            report.warn(not_kept(*count, reason));
+        }
+    }
+}
+
+pub fn not_kept(count: usize, reason: &str) -> String {
+    format!("{count} of the open connections cannot be kept: {reason}")
 }
 
 fn families(entries: &[Entry]) -> BTreeSet<Family> {
@@ -334,8 +366,8 @@ fn active(services: impl IntoIterator<Item = Portal>) -> Result<BTreeMap<Portal,
 }
 
 /// IPVS also counts handshakes that never end, as when a client uses a port again through the new
-/// mode. Its list of connections tells them apart, unless it is too long to read.
-fn confirm_unseen(estimate: usize, going: &BTreeSet<Portal>, open: &[Entry]) -> Result<usize> {
+/// mode. Its list of connections tells them apart. Of a very long one, the start must do.
+fn confirm_unseen(estimate: usize, going: &BTreeSet<Portal>) -> Result<usize> {
     const MOST_READ: usize = 20_000;
     if estimate == 0 {
         return Ok(0);
@@ -343,19 +375,20 @@ fn confirm_unseen(estimate: usize, going: &BTreeSet<Portal>, open: &[Entry]) -> 
     let listed: Vec<_> = ipvs::connections()?
         .take(MOST_READ)
         .collect::<Result<_>>()?;
-    if listed.len() == MOST_READ {
-        return Ok(estimate);
-    }
-    let seen = open
-        .iter()
-        .map(|it| (it.original.source, it.original.portal(TCP)));
-    let seen: BTreeSet<_> = seen.collect();
+    // Listed afterwards, so that one that opened meanwhile is among them.
+    let tracked = flows(|it| it.protocol == TCP && going.contains(&it))?.into_iter();
+    let tracked = tracked
+        .filter(entries::is_ipvs_flow)
+        .map(|it| it.entry.original);
+    let seen = BTreeSet::from_iter(tracked.map(|it| (it.source, it.portal(TCP))));
     let established = listed
         .iter()
         .filter(|it| it.is_established && going.contains(&it.service));
-    Ok(established
-        .filter(|it| !seen.contains(&(it.client, it.service)))
-        .count())
+    let unseen = established.filter(|it| !seen.contains(&(it.client, it.service)));
+    Ok(match unseen.count() {
+        count @ 1.. if listed.len() == MOST_READ => estimate.max(count),
+        count => count,
+    })
 }
 
 fn flows(wanted: impl Fn(Portal) -> bool) -> Result<Vec<Flow>> {

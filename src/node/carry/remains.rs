@@ -26,7 +26,7 @@ const MOST_NAMED: usize = 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Remains {
-    tables: BTreeSet<Family>,
+    pub(super) tables: BTreeSet<Family>,
     /// The Service addresses that a route keeps local.
     routes: BTreeSet<IpAddr>,
     pub(super) sockets: BTreeSet<HeldSocket>,
@@ -176,23 +176,23 @@ impl Remains {
         section(&mut report.diff, "carried connections", lines);
     }
 
-    pub(super) fn explain(&self, report: &mut Report) {
+    pub(super) fn explain(&self, report: &mut Report) -> Result<()> {
         const REASON: &str = "needed by connections that were opened through kube-proxy; \
                               a later purge removes it once they have closed";
         for family in &self.tables {
             report.keep(format!("table {family} {LASTING}"), REASON);
         }
-        if !self.sockets.is_empty() {
-            let sockets = sample(self.sockets.iter().map(|it| it.ends), MOST_NAMED, ", ");
+        for program in udp::by_program(self.sockets.iter().map(|it| it.ends))? {
             report.keep(
-                format!("an endpoint for each of the UDP sockets {sockets}"),
-                REASON,
+                format!("an endpoint for each UDP socket of {program}"),
+                "it was connected through kube-proxy, and follows its Service again once the program connects anew",
             );
         }
         if !self.routes.is_empty() {
             let addresses = sample(&self.routes, MOST_NAMED, ", ");
             report.keep(format!("a local route for {addresses}"), REASON);
         }
+        Ok(())
     }
 }
 

@@ -8,11 +8,12 @@ use crate::kernel::own_table::Field::{self, *};
 use crate::kernel::own_table::Test::*;
 use crate::kernel::own_table::{Action, Chain, Hook, Key, Packet, Set, Table, Test, state};
 use crate::model::{Family, Portal, TCP, UDP};
+use crate::ownership::catalog::OWN_TABLES;
 
-pub const LASTING: &str = "unproxy-connections";
-pub const GATE: &str = "unproxy-gate";
-pub const PAUSE: &str = "unproxy-pause";
-pub const DETACHING: &str = "unproxy-detached";
+pub const LASTING: &str = OWN_TABLES[0];
+pub const GATE: &str = OWN_TABLES[1];
+pub const PAUSE: &str = OWN_TABLES[2];
+pub const DETACHING: &str = OWN_TABLES[3];
 
 /// A UDP socket that is connected to a Service, and where its datagrams are to go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

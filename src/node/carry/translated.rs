@@ -3,27 +3,29 @@
 //! Conntrack keeps a connection's translation, but acts on it only while its family has a nat rule.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
 use super::entries::is_carried;
 use super::remains::Remains;
-use super::tables::{DETACHING, HeldSocket, LASTING};
+use super::tables::HeldSocket;
 use super::udp::{self, Place};
-use super::{Carry, flows, routing_replacement};
-use crate::ansible::{Report, sample};
+use super::{Carry, flows, limits, routing_replacement};
+use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Ends, Flow};
 use crate::kernel::nat::{self, Translation};
 use crate::kernel::nftables::Ruleset;
 use crate::model::{Destination, Family, Frontend, Portal, SCTP, UDP};
-use crate::node::endpoints;
+use crate::node::endpoints::{self, Served};
+use crate::node::flows::announce_loading;
 use crate::node::observe::Observation;
 use crate::node::retry::while_busy;
 use crate::ownership::frontends::FlowChoice;
 use crate::ownership::plan::Plan;
 use crate::ownership::{catalog, survey};
 
-const MOST_NAMED: usize = 10;
+const TURNED_OFF: &str = "keep_connections is off";
 
 impl Carry<'_> {
     /// Call once, before the plan's rules go. Returns whether it changed the ruleset.
@@ -37,8 +39,10 @@ impl Carry<'_> {
         if removed.is_empty() || plan.is_empty() {
             return Ok(false);
         }
+        announce_loading(report)?;
         let found = flows(|it| plan.still_served.local.reaches(it, removed))?;
-        let is_counted = |it: &&Flow| depends_on_nat(it) && it.is_answered() && !is_carried(it);
+        let keeps = self.options.keeps_connections;
+        let is_counted = |it: &&Flow| is_in_use(it) && !(keeps && is_carried(it));
         let open: Vec<_> = found.iter().filter(is_counted).collect();
         if !self.is_removal() {
             self.counts.kept += open.len();
@@ -46,7 +50,7 @@ impl Carry<'_> {
         }
         let policy = &self.options.policy;
         let is_stale = |portal| plan.still_served.is_stale(portal, removed, policy);
-        let sockets = self.find_sockets(seen, plan, &found, is_stale, report)?;
+        let sockets = self.find_sockets(seen, plan, &found, is_stale)?;
         // A connection may yet open, so this goes by the Services. `tidy` removes what none needs.
         let mut bare = BTreeSet::new();
         let removes_rules = !plan.tables.is_empty() || !plan.native_tables.is_empty();
@@ -59,41 +63,88 @@ impl Carry<'_> {
             self.options.flows == FlowChoice::All
                 && is_stale(flow.entry.original.portal(flow.protocol))
         });
-        self.lose(cut.len(), "`conntrack: all` deletes their flows", report);
+        self.cut(cut.len(), "`conntrack: all` deletes their flows", report);
         self.counts.kept += open.len();
-        let names = sample(sockets.iter().map(|it| it.ends), MOST_NAMED, ", ");
-        let socket_count = sockets.len();
-        let wanted = Remains::for_connections([].into(), bare).with_sockets(sockets);
+        self.has_counted_translated = removes_rules;
+        let socket_ends = Vec::from_iter(sockets.iter().map(|it| it.ends));
+        let wanted = Remains::for_connections([].into(), bare.clone()).with_sockets(sockets);
         if wanted.is_empty() {
             return Ok(false);
         }
         let added_before = self.added.clone();
-        let reason = match self.options.keeps_connections.then(|| self.install(wanted)) {
+        let has_written = keeps && !self.options.check_mode;
+        let failure = match keeps.then(|| self.install_or_try(wanted)) {
             Some(Ok(())) => {
-                self.counts.kept += socket_count;
-                return Ok(!self.options.check_mode);
+                self.counts.kept += socket_ends.len();
+                return Ok(has_written);
             }
-            Some(Err(error)) => {
-                self.added = added_before;
-                format!("{error:#}")
-            }
-            None => "keep_connections is off".into(),
+            Some(Err(error)) => Some(format!("{error:#}")),
+            None => None,
         };
-        let served = self.families_with_other_nat()?;
-        let is_in_need = |it: &&&Flow| !served.contains(&it.entry.original.family());
-        let in_need = open.iter().filter(is_in_need).count();
-        self.counts.kept -= in_need;
-        self.lose(
-            in_need,
-            &format!("no other nat rule keeps them translated, and {reason}"),
+        self.added = added_before;
+        let mut in_need = Vec::from_iter(open.iter().map(|it| it.entry.original.family()));
+        in_need.retain(|it| bare.contains(it));
+        if !in_need.is_empty() {
+            let served = families_of(&self.other_nat()?);
+            in_need.retain(|it| !served.contains(it));
+        }
+        self.counts.kept -= in_need.len();
+        let sockets = format!(
+            "they are the UDP sockets of {}",
+            udp::programs(socket_ends.clone())?
+        );
+        for (count, what) in [
+            (in_need.len(), "no other nat rule keeps them translated"),
+            (socket_ends.len(), &sockets),
+        ] {
+            match &failure {
+                Some(failure) => self.lose(count, format!("{what}, and {failure}")),
+                None => self.cut(count, &format!("{what}, and {TURNED_OFF}"), report),
+            }
+        }
+        Ok(has_written)
+    }
+
+    fn install_or_try(&mut self, wanted: Remains) -> Result<()> {
+        if self.options.check_mode {
+            limits::try_a_table().context("this kernel refuses an nftables table")?;
+        }
+        self.install(wanted)
+    }
+
+    /// Counts the connections that break because all that an earlier purge left for them goes.
+    pub(super) fn abandon(
+        &mut self,
+        present: &Remains,
+        users: &[IpAddr],
+        report: &mut Report,
+    ) -> Result<()> {
+        let mut count = users.len();
+        if self.is_removal() {
+            count += udp::still_open(&(&present.sockets - &self.superseded))?.len();
+        }
+        if self.is_removal() && !self.has_counted_translated {
+            let bare = &present.tables - &families_of(&self.nat_rules(|_, _| true)?);
+            let open = flows(|it| bare.contains(&Family::of(it.address)))?;
+            let is_uncounted = |it: &&Flow| !users.contains(&it.entry.original.source.ip());
+            count += open
+                .iter()
+                .filter(|it| is_in_use(it))
+                .filter(is_uncounted)
+                .count();
+        }
+        self.cut(
+            count,
+            &format!("an earlier purge had kept them, and {TURNED_OFF}"),
             report,
         );
-        if socket_count > 0 {
-            report.warn(format!(
-                "the UDP sockets {names} stop working if the replacement acts only when a socket connects: {reason}"
-            ));
-        }
-        Ok(self.options.keeps_connections && !self.options.check_mode)
+        Ok(())
+    }
+
+    /// The programs whose sockets this run gives a rule.
+    pub fn programs_with_kept_sockets(&self) -> Result<Option<String>> {
+        let ends = self.added.sockets.iter().map(|it| it.ends);
+        (ends.len() > 0).then(|| udp::programs(ends)).transpose()
     }
 
     /// Whether it is a held socket's flow, and leads to that socket's endpoint.
@@ -123,17 +174,19 @@ impl Carry<'_> {
             kind.insert(flow.entry.original.family());
         }
         if !others.is_subset(&carried) {
-            carried.extend(&others - &self.families_with_other_nat()?);
+            carried.extend(&others - &families_of(&self.other_nat()?));
         }
         Ok(carried)
     }
 
-    fn families_with_other_nat(&self) -> Result<BTreeSet<Family>> {
-        Ok(self.other_nat()?.iter().map(|it| it.family).collect())
+    fn other_nat(&self) -> Result<Vec<Translation>> {
+        self.nat_rules(|table, chain| {
+            table != catalog::NATIVE_TABLE && catalog::proxy_chain(table, chain).is_none()
+        })
     }
 
-    /// It lists every chain, which is slow while kube-proxy's are there.
-    fn other_nat(&self) -> Result<Vec<Translation>> {
+    /// Without our own. It lists every chain, which is slow while kube-proxy's are there.
+    fn nat_rules(&self, wanted: fn(&str, &str) -> bool) -> Result<Vec<Translation>> {
         let find = || {
             let tables = Ruleset::open()?.map(|mut it| it.tables()).transpose()?;
             let dormant: Vec<_> = tables
@@ -142,44 +195,45 @@ impl Carry<'_> {
                 .filter(|it| it.is_dormant)
                 .collect();
             nat::of_either_end(|table, chain| {
-                ![catalog::NATIVE_TABLE, LASTING, DETACHING].contains(&table)
-                    && catalog::proxy_chain(table, chain).is_none()
+                !catalog::OWN_TABLES.contains(&table)
+                    && wanted(table, chain)
                     && dormant.iter().all(|it| it.name != table)
             })
         };
         while_busy(self.options.patience, find).context("cannot read the nat rules")
     }
 
-    /// Those that are not held yet, each with its endpoint.
+    /// Each with its endpoint. kube-proxy's rules are newer than what an earlier purge chose.
     fn find_sockets(
         &mut self,
         seen: &mut Observation,
         plan: &Plan,
         flows: &[Flow],
         is_stale: impl Fn(Portal) -> bool,
-        report: &mut Report,
     ) -> Result<BTreeSet<HeldSocket>> {
-        let mut open = udp::connected(|it| is_stale(it.portal(UDP)))?;
+        let families = endpoints::families(seen, plan);
+        self.superseded = while_busy(self.options.patience, Remains::find)?.sockets;
+        self.superseded
+            .retain(|it| families.contains(&it.ends.family()));
+        let mut open =
+            udp::connected(|it| families.contains(&it.family()) && is_stale(it.portal(UDP)))?;
         if open.is_empty() {
             return Ok(BTreeSet::new());
         }
-        for held in while_busy(self.options.patience, Remains::find)?.sockets {
-            open.remove(&held.ends);
-        }
         // It serves each of the host's datagrams, unless a rule has changed where that goes.
         if routing_replacement()?.is_some() {
-            open.retain(|_, place| *place == Place::Pod);
+            open.retain(|_, (place, _)| *place == Place::Pod);
         }
-        let datagrams = flows.iter().filter(|it| it.protocol == UDP);
+        let datagrams = flows
+            .iter()
+            .filter(|it| it.protocol == UDP && it.is_translated());
         let current: BTreeMap<_, _> = datagrams
             .map(|it| (it.entry.original, it.entry.reply.source))
             .collect();
         let mut by_service = BTreeMap::<_, Vec<(Ends, Place)>>::new();
-        for socket in open {
-            by_service
-                .entry(socket.0.portal(UDP))
-                .or_default()
-                .push(socket);
+        for (ends, (place, _)) in open {
+            let sockets = by_service.entry(ends.portal(UDP)).or_default();
+            sockets.push((ends, place));
         }
         // A replacement with a nat rule for the Service serves the next datagram.
         for Translation { rule, .. } in self.other_nat()?.iter().filter(|it| it.rule.translates) {
@@ -189,28 +243,46 @@ impl Carry<'_> {
             });
             self.counts.kept += served.map(|(_, sockets)| sockets.len()).sum::<usize>();
         }
-        let (mut held, mut stranded) = (BTreeSet::new(), Vec::new());
+        let (mut held, mut stranded, mut unproven) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (service, sockets) in by_service {
-            let endpoints =
-                endpoints::of(service, seen, plan).context("cannot read a Service's endpoints")?;
+            let Served {
+                endpoints,
+                is_restricted,
+            } = endpoints::of(service, seen, plan).context("cannot read a Service's endpoints")?;
             for (ends, place) in sockets {
                 match udp::hold(ends, place, current.get(&ends).copied(), &endpoints) {
-                    Some(socket) => drop(held.insert(socket)),
                     None => stranded.push(ends),
+                    // Only a flow shows that kube-proxy let this client in.
+                    Some(_) if is_restricted && !current.contains_key(&ends) => unproven.push(ends),
+                    Some(socket) => drop(held.insert(socket)),
                 }
             }
         }
-        if !stranded.is_empty() {
-            report.warn(format!(
-                "the UDP sockets {} stop working if the replacement acts only when a socket connects: \
-                 kube-proxy's rules show no endpoint for them",
-                sample(stranded, MOST_NAMED, ", ")
-            ));
+        for (sockets, why) in [
+            (stranded, "kube-proxy's rules show no endpoint for them"),
+            (
+                unproven,
+                "no flow shows that their Service's loadBalancerSourceRanges let them in",
+            ),
+        ] {
+            let (count, programs) = (sockets.len(), udp::programs(sockets)?);
+            self.lose(
+                count,
+                format!("they are the UDP sockets of {programs}, and {why}"),
+            );
         }
         Ok(held)
     }
 }
 
+fn families_of(rules: &[Translation]) -> BTreeSet<Family> {
+    rules.iter().map(|it| it.family).collect()
+}
+
 fn depends_on_nat(flow: &Flow) -> bool {
     flow.has_destination_nat() && (flow.is_open() || flow.protocol == SCTP)
+}
+
+fn is_in_use(flow: &Flow) -> bool {
+    depends_on_nat(flow) && flow.is_answered()
 }

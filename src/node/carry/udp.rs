@@ -6,14 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::tables::{HeldSocket, LASTING, UDP_MASQUERADED, UDP_SOCKETS};
-use crate::kernel::conntrack::Ends;
+use crate::ansible::sample;
+use crate::kernel::conntrack::{self, Ends, Flow};
 use crate::kernel::namespace::{self, Namespace};
 use crate::kernel::nftables::Ruleset;
-use crate::kernel::{ip_at, sockets};
-use crate::model::Family;
+use crate::kernel::{ip_at, process, sockets};
+use crate::model::{Family, UDP};
+
+const MOST_NAMED: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
@@ -21,8 +24,8 @@ pub enum Place {
     Pod,
 }
 
-/// Those of the host and of its pods that are `wanted`.
-pub fn connected(wanted: impl Fn(&Ends) -> bool) -> Result<BTreeMap<Ends, Place>> {
+/// Those of the host and of its pods that are `wanted`, each with its inode.
+pub fn connected(wanted: impl Fn(&Ends) -> bool) -> Result<BTreeMap<Ends, (Place, u64)>> {
     let mut found = BTreeMap::new();
     for (_, pids) in namespace::others()? {
         // A process may end while it is read, and one that has ended shows no sockets.
@@ -33,13 +36,18 @@ pub fn connected(wanted: impl Fn(&Ends) -> bool) -> Result<BTreeMap<Ends, Place>
             continue;
         };
         let mut own = sockets::connected_udp(Some(pid)).unwrap_or_default();
-        own.retain(&wanted);
+        own.retain(|(ends, _)| wanted(ends));
         if !own.is_empty() && pod.is_attached_here().unwrap_or(true) {
-            found.extend(own.into_iter().map(|it| (it, Place::Pod)));
+            found.extend(
+                own.into_iter()
+                    .map(|(ends, inode)| (ends, (Place::Pod, inode))),
+            );
         }
     }
-    let own = sockets::connected_udp(None)?.into_iter().filter(wanted);
-    found.extend(own.map(|it| (it, Place::Host)));
+    let own = sockets::connected_udp(None)?
+        .into_iter()
+        .filter(|(ends, _)| wanted(ends));
+    found.extend(own.map(|(ends, inode)| (ends, (Place::Host, inode))));
     Ok(found)
 }
 
@@ -51,6 +59,46 @@ pub fn still_open(held: &BTreeSet<HeldSocket>) -> Result<BTreeSet<HeldSocket>> {
         held.retain(|it| open.contains_key(&it.ends));
     }
     Ok(held)
+}
+
+/// A phrase for each program that has some of them, such as "statsd (pid 7): A to B, C to D".
+pub fn by_program(sockets: impl IntoIterator<Item = Ends>) -> Result<Vec<String>> {
+    let wanted = BTreeSet::from_iter(sockets);
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    let open = connected(|it| wanted.contains(it))?.into_iter();
+    let mut unnamed: BTreeMap<_, _> = open.map(|(ends, (_, inode))| (inode, ends)).collect();
+    let mut phrases = Vec::new();
+    for process in process::all()? {
+        let own = BTreeSet::from_iter(process.sockets().filter_map(|it| unnamed.remove(&it)));
+        if !own.is_empty() {
+            let (name, own) = (process.name.escape_debug(), sample(own, MOST_NAMED, ", "));
+            phrases.push(format!("{name} (pid {}): {own}", process.pid));
+        }
+    }
+    if !unnamed.is_empty() {
+        let rest = sample(unnamed.values(), MOST_NAMED, ", ");
+        phrases.push(format!("an unknown program: {rest}"));
+    }
+    Ok(phrases)
+}
+
+/// The same, for one message.
+pub fn programs(sockets: impl IntoIterator<Item = Ends>) -> Result<String> {
+    Ok(sample(by_program(sockets)?, MOST_NAMED, "; "))
+}
+
+/// A flow would keep a busy socket at its endpoint after the rule has gone.
+pub fn delete_flows(released: &BTreeSet<HeldSocket>) -> Result<()> {
+    if released.is_empty() || conntrack::is_empty()? {
+        return Ok(());
+    }
+    let paths = BTreeSet::from_iter(released.iter().map(|it| (it.ends, it.endpoint)));
+    let is_released = |it: &Flow| paths.contains(&(it.entry.original, it.entry.reply.source));
+    let keys = conntrack::keys(|it| it.protocol == UDP, is_released)?;
+    conntrack::delete(&keys.unwrap_or_default(), &mut |_| {})
+        .context("cannot delete a conntrack flow")
 }
 
 /// A socket stays with the endpoint of its flow, unless that is no longer one of the Service's.

@@ -4,18 +4,18 @@ mod rules;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::observe::look_at_entrances;
 use super::purge::{self, Options};
 use super::retry::while_busy;
 use super::{explain_privileges, flows, guard};
-use crate::ansible::Report;
+use crate::ansible::{Report, trace};
 use crate::kernel::signals;
-use crate::ownership::plan::Scope;
+use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::summary::PurgeSummary;
 use rules::Detached;
-pub use rules::recover;
+pub use rules::{recover, recover_by_comments};
 
 #[derive(Debug)]
 pub enum Attempt {
@@ -30,7 +30,14 @@ pub enum Attempt {
     },
 }
 
-/// Detaches the rules that the purges would remove, and asks `works` once. Then it purges, or
+enum Verdict {
+    Works,
+    Fails,
+    /// The rules came back meanwhile, as at a firewall's reload, and may be what answered.
+    Void,
+}
+
+/// Detaches the rules that the purges would remove, and asks `works`. Then it purges, or
 /// attaches them again. It also attaches them after any error. Where nothing can be detached, it
 /// purges without asking. `works` must be quick: it holds up new connections and the xtables lock.
 pub fn try_without(
@@ -38,21 +45,59 @@ pub fn try_without(
     report: &mut Report,
     mut works: impl FnMut() -> Result<bool>,
 ) -> Result<Attempt> {
+    const MOST_ATTEMPTS: usize = 3;
     ensure!(!options.check_mode, "check mode detaches nothing");
-    let (policy, patience) = (&options.policy, options.patience);
     purge::recover(options, report)?;
-    while_busy(patience, || guard::check(policy, options.force))?;
-    let (mut rules, plan) = while_busy(patience, || {
-        let (seen, plan) = look_at_entrances(policy)?;
-        Ok((Detached::prepare(seen, &plan, policy)?, plan))
-    })
-    .map_err(explain_privileges)?;
+    for _ in 0..MOST_ATTEMPTS {
+        while_busy(options.patience, || {
+            guard::check(&options.policy, options.force)
+        })?;
+        if let Some(done) = attempt(options, report, &mut works)? {
+            return Ok(done);
+        }
+    }
+    bail!(
+        "another program keeps loading kube-proxy's rules, so the node cannot be tried without them"
+    )
+}
 
+fn prepare(options: &Options) -> Result<(Detached, Plan)> {
+    let (seen, plan) = look_at_entrances(&options.policy)?;
+    Ok((Detached::prepare(seen, &plan, &options.policy)?, plan))
+}
+
+fn judge(options: &Options, works: impl FnOnce() -> Result<bool>) -> Result<Verdict> {
+    if !trace::timed("probe without kube-proxy's rules", works)? {
+        return Ok(Verdict::Fails);
+    }
+    // A fresh look, since a saved file may also bring another mode's or another backend's rules.
+    let stayed = while_busy(options.patience, || prepare(options)?.0.is_complete())?;
+    Ok(if stayed {
+        Verdict::Works
+    } else {
+        Verdict::Void
+    })
+}
+
+/// `None` after a void verdict.
+fn attempt(
+    options: &Options,
+    report: &mut Report,
+    works: impl FnOnce() -> Result<bool>,
+) -> Result<Option<Attempt>> {
+    let (policy, patience) = (&options.policy, options.patience);
+    let (mut rules, plan) =
+        while_busy(patience, || prepare(options)).map_err(explain_privileges)?;
     rules.take_lock(patience)?;
     let _signals = signals::Deferred::begin()?;
-    let detached = rules.detach(patience, report);
-    let verdict = detached.and_then(|is_detached| Ok(!is_detached || works()?));
-    if let Ok(true) = verdict {
+    let detached = trace::timed("detach kube-proxy's rules", || {
+        rules.detach(patience, report)
+    });
+    let verdict = detached.and_then(|is_detached| match is_detached {
+        true => judge(options, works),
+        false => Ok(Verdict::Works),
+    });
+    if let Ok(Verdict::Works) = verdict {
         rules.unlock();
         let mut outcome = PurgeSummary::default();
         purge::add(&mut outcome, options, Scope::Ipvs, report);
@@ -62,11 +107,11 @@ pub fn try_without(
         if let Err(error) = opened.and(rules.attach(patience)) {
             outcome.error.get_or_insert(format!("{error:#}"));
         }
-        return Ok(Attempt::Purged(outcome));
+        return Ok(Some(Attempt::Purged(outcome)));
     }
-    let is_intact = rules.attach(patience)?;
+    let is_intact = trace::timed("attach the rules again", || rules.attach(patience))?;
     let gap = rules.time_since_detach();
     flows::release(&plan.removed_frontends, &plan.still_served.local, policy)
         .context("kube-proxy's rules are attached again, but some connections may hang")?;
-    verdict.map(|_| Attempt::Attached { gap, is_intact })
+    Ok(matches!(verdict?, Verdict::Fails).then_some(Attempt::Attached { gap, is_intact }))
 }

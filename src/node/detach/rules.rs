@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::libc;
-use serde::{Deserialize, Serialize};
+use serde::de::IgnoredAny;
+use serde_json::json;
 
 use crate::ansible::Report;
 use crate::kernel::nftables::{Delete, Object, Ruleset};
@@ -26,14 +27,14 @@ use crate::ownership::entrances::{self, DETACHED};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::{Policy, catalog};
 
+/// It only says that an attempt is under way. The rules themselves show what is detached.
 const RECORD: records::Kind = records::Kind {
     name: "detached",
     format: 1,
 };
 
-/// All that it takes to attach again.
-#[derive(Default, Serialize, Deserialize)]
-struct Record {
+#[derive(Default, PartialEq)]
+struct Places {
     entrances: Vec<NamedChains>,
     /// The families that may have a table in front of IPVS.
     gates: BTreeSet<Family>,
@@ -41,7 +42,7 @@ struct Record {
 
 #[derive(Default)]
 pub struct Detached {
-    record: Record,
+    places: Places,
     gates: Vec<own_table::Table>,
     gate_owner: Option<Temporary>,
     /// Held from the detach on, so that no other program can delay the attach.
@@ -51,19 +52,30 @@ pub struct Detached {
     record_lock: Option<File>,
 }
 
-/// Attaches what a killed attempt left detached, and returns whether there was one.
+/// As `recover_by_comments`, but only where an attempt has left its record, which is far quicker.
 pub fn recover(patience: Duration, report: &mut Report) -> Result<bool> {
+    let has_record = RECORD.hold()?.is_some();
+    Ok(has_record && recover_by_comments(patience, report)?)
+}
+
+/// Attaches what a killed attempt left detached, and returns whether there was any.
+pub fn recover_by_comments(patience: Duration, report: &mut Report) -> Result<bool> {
     let _held = RECORD.hold()?;
-    let Some(record) = RECORD
-        .read()
-        .context("kube-proxy's rules may be detached. Restart kube-proxy, and delete that file")?
-    else {
-        return Ok(false);
-    };
+    if let Err(error) = RECORD.read::<IgnoredAny>()
+        && !error.is::<serde_json::Error>()
+    {
+        const REMEDY: &str =
+            "kube-proxy's rules may be detached. Restart kube-proxy, and delete that file";
+        return Err(error.context(REMEDY));
+    }
     let mut left = Detached {
-        record,
+        places: while_busy(patience, || Places::possible()?.now_detached())?,
         ..Detached::default()
     };
+    if left.places == Places::default() {
+        RECORD.remove()?;
+        return Ok(false);
+    }
     left.attach(patience)?;
     report.changed = true;
     report.warn("a killed run had left kube-proxy's rules detached; they are attached again");
@@ -73,28 +85,66 @@ pub fn recover(patience: Duration, report: &mut Report) -> Result<bool> {
     Ok(true)
 }
 
+impl Places {
+    /// All that any attempt may have detached in the node's tables.
+    fn possible() -> Result<Self> {
+        let mut entrances = Vec::new();
+        for (family, table) in xtables::table_names()? {
+            entrances.push(entrances::known(Backend::Legacy, family, table));
+        }
+        if let Some(mut ruleset) = Ruleset::open()? {
+            for table in ruleset.tables()?.into_iter().filter(|it| !it.is_inet) {
+                entrances.push(match table.name == catalog::NATIVE_TABLE {
+                    true => native_entrances(&mut ruleset, table.family)?,
+                    false => entrances::known(Backend::Nft, table.family, table.name),
+                });
+            }
+        }
+        let gates = Family::BOTH.into();
+        Ok(Self { entrances, gates })
+    }
+
+    /// Those of them that are detached, as the kernel shows it.
+    fn now_detached(&self) -> Result<Self> {
+        let (mut found, mut ruleset) = (Self::default(), Ruleset::open()?);
+        for place in self.entrances.iter().filter(|it| !it.chains.is_empty()) {
+            let mut chains = Vec::new();
+            if place.backend == Backend::Legacy {
+                let returns = legacy_returns(place)?.map(|(_, returns)| returns);
+                chains.extend(returns.into_iter().flatten().map(|(chain, _)| chain));
+            } else if let Some(ruleset) = &mut ruleset {
+                for chain in &place.chains {
+                    let returns = ruleset.commented(place.family, &place.table, chain, DETACHED)?;
+                    chains.extend(returns.first().map(|_| chain.clone()));
+                }
+            }
+            let mut place = place.clone();
+            place.chains.retain(|it| chains.contains(it));
+            found
+                .entrances
+                .extend((!chains.is_empty()).then_some(place));
+        }
+        let tables = ruleset.map(|mut it| it.tables()).transpose()?;
+        let gates = tables.iter().flatten().filter(|it| it.name == DETACHING);
+        found.gates = &self.gates & &gates.map(|it| it.family).collect();
+        Ok(found)
+    }
+}
+
 impl Detached {
     /// Changes nothing. `Busy` if the node is no longer as it was seen.
     pub fn prepare(mut seen: Observation, plan: &Plan, policy: &Policy) -> Result<Self> {
         let mut entrances = entrances::of(&seen.node, plan, policy);
         for &family in &plan.native_tables {
-            let mut table = [Table::new(Backend::Nft, family, catalog::NATIVE_TABLE)];
             let ruleset = seen.ruleset.as_mut().context("nftables has gone")?;
-            ruleset.read_chains(&mut table, None)?;
-            let [Table { name, chains, .. }] = table;
-            let on_hooks = chains.into_iter().filter(|it| it.is_base);
-            entrances.push(NamedChains {
-                backend: Backend::Nft,
-                family,
-                table: name,
-                chains: on_hooks.map(|it| it.name).collect(),
-            });
+            entrances.push(native_entrances(ruleset, family)?);
         }
+        entrances.retain(|it| !it.chains.is_empty());
         // Legacy tables change one by one, and the time without nat is the one that hurts.
         entrances.sort_by_key(|it| it.table == "nat");
         let gates = tables::detaching(&plan.services, &plan.evidence.bound);
         Ok(Self {
-            record: Record {
+            places: Places {
                 entrances,
                 gates: gates.iter().map(|it| it.family).collect(),
             },
@@ -103,16 +153,18 @@ impl Detached {
         })
     }
 
+    /// Whether all that it would detach is detached already.
+    pub fn is_complete(&self) -> Result<bool> {
+        Ok(self.places.now_detached()? == self.places)
+    }
+
     /// False if there is nothing that can be detached. Call `take_lock` first, and `attach` in any case.
     pub fn detach(&mut self, patience: Duration, report: &mut Report) -> Result<bool> {
-        if self.record.entrances.is_empty() && self.gates.is_empty() {
+        if self.places.entrances.is_empty() && self.gates.is_empty() {
             return Ok(false);
         }
-        if let Err(error) = RECORD.write(&self.record) {
-            report.warn(format!(
-                "{error:#}. After a kill, only kube-proxy's restart would have attached its rules again"
-            ));
-        }
+        // With a read-only `/run`, a rollout's first task still finds the rules by their comment.
+        let _ = RECORD.write(json!({}));
         self.record_lock = RECORD.hold()?;
         self.since = Some(Instant::now());
         if let Err(error) = self.close_ipvs() {
@@ -147,7 +199,7 @@ impl Detached {
         parts.push(self.open_ipvs().map(|()| 0));
         let attached = parts.into_iter().sum::<Result<usize>>().context(FAILED)?;
         RECORD.remove()?;
-        let detached = self.record.entrances.iter().map(|it| it.chains.len());
+        let detached = self.places.entrances.iter().map(|it| it.chains.len());
         Ok(attached >= detached.sum())
     }
 
@@ -161,7 +213,7 @@ impl Detached {
 
     /// Lets new connections reach IPVS again, or what takes its addresses over.
     pub fn open_ipvs(&mut self) -> Result<()> {
-        let families = std::mem::take(&mut self.record.gates);
+        let families = std::mem::take(&mut self.places.gates);
         if self.gate_owner.take().is_none() && Ruleset::open()?.is_some() {
             for family in families {
                 own_table::delete(family, DETACHING)
@@ -179,7 +231,7 @@ impl Detached {
     }
 
     fn of(&self, backend: Backend) -> Vec<&NamedChains> {
-        let all = self.record.entrances.iter();
+        let all = self.places.entrances.iter();
         all.filter(|it| it.backend == backend).collect()
     }
 
@@ -250,14 +302,10 @@ impl Detached {
     }
 
     fn attach_legacy(&self, place: &NamedChains) -> Result<usize> {
-        let Some((table, chains)) = read_legacy(place)? else {
+        let Some((table, returns)) = legacy_returns(place)? else {
             return Ok(0);
         };
-        let mut returns = Vec::new();
-        for chain in chains {
-            let rules = table.blob.rules(chain, &SetNames::new())?.into_iter();
-            returns.extend(rules.filter(|it| it.comment == DETACHED).map(|it| it.id));
-        }
+        let returns = Vec::from_iter(returns.into_iter().map(|(_, id)| id));
         if !returns.is_empty() {
             table.delete(self.held()?, &[], &returns, &mut || {})?;
         }
@@ -279,4 +327,33 @@ fn read_legacy(place: &NamedChains) -> Result<Option<(LegacyTable, Vec<usize>)>>
     let named = all.filter(|(_, it)| !it.is_base && place.chains.contains(&it.name));
     let positions = named.map(|(position, _)| position).collect();
     Ok(Some((table, positions)))
+}
+
+/// A rule that detaches, by the name of its chain and its id.
+type Return = (String, u64);
+
+fn legacy_returns(place: &NamedChains) -> Result<Option<(LegacyTable, Vec<Return>)>> {
+    let Some((table, positions)) = read_legacy(place)? else {
+        return Ok(None);
+    };
+    let (chains, mut returns) = (table.blob.chains(), Vec::new());
+    for position in positions {
+        let rules = table.blob.rules(position, &SetNames::new())?.into_iter();
+        let own = rules.filter(|it| it.comment == DETACHED);
+        returns.extend(own.map(|it| (chains[position].name.clone(), it.id)));
+    }
+    Ok(Some((table, returns)))
+}
+
+fn native_entrances(ruleset: &mut Ruleset, family: Family) -> Result<NamedChains> {
+    let mut table = [Table::new(Backend::Nft, family, catalog::NATIVE_TABLE)];
+    ruleset.read_chains(&mut table, None)?;
+    let [Table { name, chains, .. }] = table;
+    let on_hooks = chains.into_iter().filter(|it| it.is_base);
+    Ok(NamedChains {
+        backend: Backend::Nft,
+        family,
+        table: name,
+        chains: on_hooks.map(|it| it.name).collect(),
+    })
 }

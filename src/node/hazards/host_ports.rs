@@ -62,11 +62,15 @@ pub fn judge(node: &Node, proxy_makes_it: bool, kubelet: Option<(u32, u32)>) -> 
         others.extend(rest.map(|name| format!("{table} {name}")));
     }
     if !others.is_empty() && !kubelet_makes_it {
-        findings.warn(format!(
-            "another owner's rules in {} jump to {MARK_MASQ}, which nothing makes after the next \
-             boot. Give them a masquerade rule of their own",
+        let problem = format!(
+            "another owner's rules in {} jump to {MARK_MASQ}, which nothing makes after the next boot",
             sample(others, 4, ", ")
-        ));
+        );
+        let remedy = "Give them a masquerade rule of their own";
+        match proxy_makes_it {
+            true => findings.refuse(Check::HostPorts, problem, remedy),
+            false => findings.warn(format!("{problem}. {remedy}")),
+        }
     }
     if proxy_makes_it {
         chains::unread_configs(node).for_each(|it| findings.warn(it));

@@ -55,7 +55,8 @@ pub fn announcements(node: &Node, services: &Services) -> Result<Findings> {
     let is_ipvs_link = |link| node.ipvs_link.is_some_and(|it| it.index == link);
     let is_on_a_network = |address: &IpAddr| {
         let mut networks = node.addresses.iter().filter(|it| !is_ipvs_link(it.link));
-        address.is_ipv4() && networks.any(|it| it.net.contains(address))
+        let is_own = networks.clone().any(|it| it.net.addr() == *address);
+        address.is_ipv4() && !is_own && networks.any(|it| it.net.contains(address))
     };
     let answered = held(node, &services.external)
         .into_iter()
@@ -64,11 +65,12 @@ pub fn announcements(node: &Node, services: &Services) -> Result<Findings> {
     let mut findings = Findings::default();
     if !answered.is_empty() && sysctl::read("net.ipv4.conf.all.arp_ignore")?.as_deref() == Some("0")
     {
-        findings.warn(format!(
+        let problem = format!(
             "the node answers ARP for {answered} only because IPVS mode makes those addresses \
-             local. Unless something else announces them, as MetalLB or keepalived would, their \
-             clients lose them"
-        ));
+             local, so their clients would lose them"
+        );
+        let remedy = "Have MetalLB or keepalived announce them. If something does, skip this check";
+        findings.refuse(Check::ServiceAddresses, problem, remedy);
     }
     Ok(findings)
 }

@@ -1,5 +1,6 @@
 //! What a removal or a switch of mode would break on this node.
 
+mod conntrack_limit;
 mod host_ports;
 mod input;
 mod invalid_packets;
@@ -13,7 +14,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use super::carry;
-use super::options::{self, CIDRS};
+use super::options::{self, CIDRS, SavedChoice};
 use super::proxy::{Proxy, Settings, Status};
 use super::purge::Options;
 use super::saved::SavedRules;
@@ -117,6 +118,7 @@ pub fn find(
         without_iptables.clone(),
         announcements.clone(),
         node_ports.after_a_removal(),
+        conntrack_limit::judge(&settings)?,
     ];
     let mut found = BTreeMap::from([("remove", Findings::from_iter(of_removal))]);
     for target in [Mode::Iptables, Mode::Ipvs, Mode::Nftables] {
@@ -153,7 +155,7 @@ fn accept_rules(
         let goes = |chain: &str| doomed.disconnects(table, chain);
         found.extend(accepts::find(node, site, table, &goes));
     }
-    if options.edits_saved_rules {
+    if options.saved_rules == SavedChoice::Purge {
         let known = Known {
             node,
             policy: &Policy::default(),

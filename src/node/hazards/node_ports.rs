@@ -99,8 +99,11 @@ impl<'a> NodePorts<'a> {
         if !local.is_empty() {
             let problem = format!("node ports are in use on localhost ({local}), {consequence}");
             findings.refuse(Check::NodePorts, problem, LOCALHOST_REMEDY);
-        } else if is_lost(LOCALHOST, TCP) {
-            self.warn_of_earlier_use(&consequence, &mut findings);
+        } else if is_lost(LOCALHOST, TCP)
+            && let Some(problem) = self.earlier_use(&consequence)
+        {
+            let remedy = format!("{LOCALHOST_REMEDY}, and then skip this check");
+            findings.refuse(Check::NodePorts, problem, remedy);
         }
         let rule = match settings.node_port_addresses.is_empty() {
             true => "nftables mode serves node ports only on the Node's primary addresses",
@@ -149,8 +152,10 @@ impl<'a> NodePorts<'a> {
                 add(is_certain, problem, REMEDY);
             }
         }
-        if !self.in_use.iter().any(|it| it.address.is_loopback()) {
-            self.warn_of_earlier_use(CONSEQUENCE, &mut findings);
+        if !self.in_use.iter().any(|it| it.address.is_loopback())
+            && let Some(problem) = self.earlier_use(CONSEQUENCE)
+        {
+            add(has_router, problem, LOCALHOST_REMEDY);
         }
         findings
     }
@@ -175,15 +180,11 @@ impl<'a> NodePorts<'a> {
         !address.is_loopback() && served.is_some_and(|it| it != address)
     }
 
-    fn warn_of_earlier_use(&self, consequence: &str, findings: &mut Findings) {
-        if self.localhost_connections > 0 {
-            findings.warn(format!(
-                "node ports have been used on localhost, {consequence}: the nfacct counter {} is \
-                 at {}. {LOCALHOST_REMEDY}",
-                catalog::LOCALHOST_COUNTER,
-                self.localhost_connections
-            ));
-        }
+    fn earlier_use(&self, consequence: &str) -> Option<String> {
+        let (counter, count) = (catalog::LOCALHOST_COUNTER, self.localhost_connections);
+        (count > 0).then(|| format!(
+            "node ports have been used on localhost, {consequence}: the nfacct counter {counter} is at {count}"
+        ))
     }
 }
 

@@ -6,6 +6,7 @@ use crate::kernel::process::Process;
 use crate::node::files::read_config;
 use crate::ownership::Ranges;
 use crate::proxy_config::ProxyConfig;
+use crate::proxy_config::conntrack_limit::ConntrackLimit;
 
 /// All are empty where the process or its config cannot be seen.
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub struct Settings {
     pub lacks_iptables_localhost: bool,
     /// `conntrack.tcpBeLiberal`.
     pub is_liberal: bool,
+    pub conntrack_limit: ConntrackLimit,
 }
 
 pub fn config(process: &Process) -> Option<ProxyConfig> {
@@ -26,11 +28,16 @@ pub fn config(process: &Process) -> Option<ProxyConfig> {
 impl Settings {
     /// With a config file, kube-proxy ignores these flags.
     pub fn of(process: &Process) -> Self {
+        let number = |flag| process.flag(flag)?.parse().ok();
         match config(process) {
             Some(config) => Self::in_config(&config),
             None => Self {
                 pods: ranges(&process.flag("cluster-cidr").unwrap_or_default()),
                 node_port_addresses: list(&process.flag("nodeport-addresses").unwrap_or_default()),
+                conntrack_limit: ConntrackLimit::new(
+                    number("conntrack-max-per-core"),
+                    number("conntrack-min"),
+                ),
                 ..Self::default()
             },
         }
@@ -46,6 +53,7 @@ impl Settings {
                 && node_port_addresses.iter().any(is_loopback),
             lacks_iptables_localhost: config.setting("/iptables/localhostNodePorts") == false,
             is_liberal: config.setting("/conntrack/tcpBeLiberal") == true,
+            conntrack_limit: ConntrackLimit::in_config(config),
             node_port_addresses,
         }
     }

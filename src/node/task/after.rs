@@ -5,11 +5,12 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::{Worker, limits};
+use crate::ansible::trace;
 use crate::node::detach::{self, Attempt};
 use crate::node::observe::look;
 use crate::node::probe::Trial;
 use crate::node::retry::{poll, while_busy};
-use crate::node::{felix, flows, proxy, purge};
+use crate::node::{carry, felix, flows, proxy, purge};
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy, survey};
@@ -25,7 +26,8 @@ impl<'a> Worker<'a> {
         let (spec, verify) = (&self.host.spec, &self.host.spec.verify);
         let options = self.purge_options(verify.mode)?;
         if verify.purge == Purge::Due && spec.status.state == State::RollingBack {
-            self.masquerade_the_host(verify.mode);
+            let masqueraded = self.masquerade_the_host(verify.mode);
+            masqueraded.unwrap_or_else(|error| self.report.warn(format!("{error:#}")));
         }
         // The other ways to IPVS waited before kube-proxy started. Here the other mode's rules serve
         // meanwhile, and Felix's backend is not worth a delay.
@@ -38,18 +40,22 @@ impl<'a> Worker<'a> {
         }
         if let Some(mode) = verify.mode {
             // Without the new mode's rules a purge is an outage.
-            await_sync(mode, self.settings.wait_timeout)?;
+            let patience = self.settings.wait_timeout;
+            trace::timed("wait for kube-proxy's sync", || await_sync(mode, patience))?;
             flows::release_stuck(&options.policy)?;
+        }
+        if verify.purge != Purge::Due {
+            carry::yield_sockets(&options, self.report)?;
         }
         if verify.purge == Purge::Due {
             let outcome = self.purge_if_it_works(&options)?;
-            self.result.purges.push(serde_json::to_value(&outcome)?);
+            self.result.purges.push(outcome.clone());
             if let Some(error) = outcome.error {
                 bail!(error);
             }
         }
-        self.await_felix(felix::settle)?;
-        self.verify()?;
+        trace::timed("wait for Felix", || self.await_felix(felix::settle))?;
+        trace::timed("probe", || self.verify())?;
         let has_no_kube_proxy = verify.mode.is_none() && spec.change != Some(Change::Restore);
         if verify.purge != Purge::NotDue || has_no_kube_proxy {
             self.find_what_kube_proxy_serves(&options.policy)?;

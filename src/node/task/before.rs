@@ -1,10 +1,11 @@
 //! The probes before a change, and the rehearsal.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{Worker, limits};
 use crate::node::{carry, felix, probe};
 use crate::ownership::Mode;
+use crate::rollout::check::Check;
 use crate::rollout::operation::Operation;
 use crate::rollout::probe::Rehearsal;
 use crate::rollout::progress::Change;
@@ -16,8 +17,14 @@ impl Worker<'_> {
         self.baseline()?;
         let change = self.host.spec.change;
         let is_switch = matches!(change, Some(Change::Switch | Change::SwitchBack));
-        if is_switch {
-            self.masquerade_the_host(self.run.mode);
+        if is_switch && let Err(error) = self.masquerade_the_host(self.run.mode) {
+            let may_stop =
+                change == Some(Change::Switch) && !Check::Gap.is_among(&self.settings.skipped);
+            ensure!(
+                !may_stop,
+                "{error:#}. Set kube-proxy's clusterCIDR, or skip the check gap"
+            );
+            self.report.warn(format!("{error:#}"));
         }
         let starts_a_mode = is_switch || change == Some(Change::Restore);
         if starts_a_mode && self.run.mode == Some(Mode::Ipvs) && !self.check_mode {
@@ -30,11 +37,10 @@ impl Worker<'_> {
     }
 
     /// Only where a purge follows, since that removes it again.
-    pub(super) fn masquerade_the_host(&mut self, starting: Option<Mode>) {
-        if let Some(mode) = starting.filter(|_| self.run.lacks_cluster_cidr && !self.check_mode)
-            && let Err(error) = carry::masquerade_the_host(mode, self.settings.wait_timeout)
-        {
-            self.report.warn(format!("{error:#}"));
+    pub(super) fn masquerade_the_host(&self, starting: Option<Mode>) -> Result<()> {
+        match starting.filter(|_| self.run.lacks_cluster_cidr && !self.check_mode) {
+            Some(mode) => carry::masquerade_the_host(mode, self.settings.wait_timeout),
+            None => Ok(()),
         }
     }
 

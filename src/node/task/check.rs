@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::json;
 
 use super::Worker;
 use crate::ansible::Kept;
 use crate::model::release;
 use crate::node::hazards::Given;
 use crate::node::observe::{look, look_at_firewalls_too};
+use crate::node::options::SavedChoice;
 use crate::node::retry::while_busy;
+use crate::node::saved::SavedRules;
 use crate::node::{connections, info, purge};
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::{Connections, PurgeSummary};
@@ -34,7 +35,7 @@ impl Worker<'_> {
             return self.baseline();
         }
         let keep = run.mode.filter(|_| run.operation == Operation::Switch);
-        let mut options = match self.read_purge_options(keep) {
+        let options = match self.read_purge_options(keep) {
             Ok(options) => options,
             Err(problems) => {
                 let refusals = problems
@@ -53,6 +54,8 @@ impl Worker<'_> {
         };
         let (seen, plan) = while_busy(options.patience, || look_at_firewalls_too(&options.policy))?;
         let mut facts = info::facts(&seen, &plan, &options, &given, &mut looked)?;
+        let saved = SavedRules::on(&seen.node, &plan, &options, &mut looked.part());
+        facts.clean &= saved.is_clean() || options.saved_rules == SavedChoice::Warn;
         drop((seen, plan));
         if run.mode.is_some_and(|it| it != Mode::Iptables) {
             facts.foreign_ipvs_services = self.foreign_to_kube_proxy(keep)?;
@@ -60,6 +63,11 @@ impl Worker<'_> {
         let is_dirty = facts.is_dirty(run.operation);
         self.result.dirty = is_dirty;
         self.result.findings = node_checks::findings(&facts, run, spec);
+        if is_dirty && spec.change != Some(Change::SwitchBack) {
+            self.result
+                .findings
+                .extend(saved.refusals(options.saved_rules));
+        }
         self.result.kubespray = KUBESPRAY_FILES.iter().all(|it| Path::new(it).exists());
         let would_purge = self.check_mode && is_dirty;
         let has_work = spec.change.is_some() || is_dirty;
@@ -79,12 +87,11 @@ impl Worker<'_> {
                 purge.connections = counts;
             }
         }
-        self.result.purges = vec![json!(purge)];
+        self.result.purges = vec![purge];
         let own = self.result.findings.warnings.iter();
         let warnings = own.chain(looked.warnings.iter().filter(|_| has_work));
         warnings.for_each(|it| self.report.warn(it));
         if self.check_mode && self.shows_diff && has_work {
-            options.force = true;
             self.show_what_would_happen(is_dirty.then_some(&options));
         }
         self.report.changed |= would_purge;

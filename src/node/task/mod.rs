@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use super::probe::{self, Limits};
-use super::{detach, explain_privileges, machine, purge};
+use super::{carry, detach, explain_privileges, machine, purge};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::ownership::{Mode, Ranges};
 use crate::rollout::operation::Operation;
@@ -106,7 +106,7 @@ impl Worker<'_> {
         if !self.task.is_on_peer() {
             self.identify()?;
             if !self.check_mode && self.run.operation != Operation::Verify {
-                detach::recover(self.settings.wait_timeout, self.report)?;
+                self.recover()?;
             }
         }
         match self.task {
@@ -116,6 +116,20 @@ impl Worker<'_> {
             NodeTask::PeerCheck | NodeTask::PeerBefore => self.baseline(),
             NodeTask::PeerAfter => self.verify(),
         }
+    }
+
+    /// Undoes what earlier runs left in kube-proxy's way. The first task searches for it.
+    fn recover(&mut self) -> Result<()> {
+        let patience = self.settings.wait_timeout;
+        if self.task != NodeTask::Check {
+            return detach::recover(patience, self.report).map(drop);
+        }
+        detach::recover_by_comments(patience, self.report)?;
+        let options = purge::Options {
+            patience,
+            ..Default::default()
+        };
+        carry::yield_sockets(&options, self.report)
     }
 
     /// The cluster judges a check's machine. Later, the host's name may have come to lead elsewhere.

@@ -18,6 +18,8 @@ const SYNTAX: Syntax = Syntax {
 enum Place {
     Elsewhere,
     NativeTable,
+    /// One that a purge wrote for the connections of its day.
+    OwnTable,
     Table(usize),
     Chain(usize, usize),
 }
@@ -52,6 +54,10 @@ pub fn judge<'a>(text: &'a str, others: impl Iterator<Item = &'a str>, known: &K
             place = opened_table(&words, &mut tables);
         }
         let tangled = match (place, &words[..]) {
+            (Place::OwnTable, _) => {
+                finding.lines.insert(number);
+                depth == 0 && !closes_alone
+            }
             (Place::NativeTable, _) => {
                 finding.lines.extend(native_goes.then_some(number));
                 native_goes && depth == 0 && !closes_alone
@@ -123,6 +129,7 @@ fn opened_table(words: &[Word], tables: &mut Vec<WrittenTable>) -> Place {
     };
     match name {
         NATIVE_TABLE => Place::NativeTable,
+        _ if catalog::OWN_TABLES.contains(&name) => Place::OwnTable,
         _ if Table::NAMES.contains(&name) => Place::Table(WrittenTable::open(tables, family, name)),
         _ => Place::Elsewhere,
     }

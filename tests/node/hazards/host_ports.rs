@@ -134,7 +134,7 @@ fn a_runtimes_chains_count_unless_it_masquerades_by_itself() {
                 Refuses(&["KUBE-HOSTPORTS"]),
             ),
             ("ipt -t nat -N CRIO-HOSTPORTS-MASQ".into(), Passes),
-            (jump_from("SITE"), Warns(&["nat SITE"])),
+            (jump_from("SITE"), Refuses(&["nat SITE"])),
             (
                 jump_from("KUBE-HP-4ZQ7T2LMXW6KRB3D"),
                 Refuses(&["KUBE-HOSTPORTS"]),

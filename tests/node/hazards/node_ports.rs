@@ -29,7 +29,7 @@ fn use_on_localhost_stops_a_switch_from_iptables() {
             node.sh("echo > /dev/udp/127.0.0.1/30514");
             check(Refuses(&["localhost", "udp 127.0.0.1:30514"]));
             node.sh("conntrack -F");
-            check(Warns(&["localhost_nps_accepted_pkts is at 1"]));
+            check(Refuses(&["localhost_nps_accepted_pkts is at 1"]));
         });
     }
 }

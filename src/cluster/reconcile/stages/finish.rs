@@ -109,7 +109,7 @@ impl Reconciler<'_> {
             lines.push(format!("Next, for the nodes that are not in this run: ansible-playbook unproxy.kube.{command}"));
         }
         let mut purges = hosts.flat_map(|it| &it.spec.status.purges);
-        if !self.check_mode && purges.any(|it| it["connections"]["carried"].as_u64() > Some(0)) {
+        if !self.check_mode && purges.any(|it| it.connections.carried > 0) {
             lines.push("Next, once the carried connections have closed: the same command again, to remove what they needed.".into());
         }
         self.run.outcome.messages = lines;
