@@ -1,6 +1,7 @@
 //! Plain data: what `kernel` reads from a node, and `ownership` judges.
 
 mod matches;
+pub mod releases;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -78,6 +78,8 @@ pub struct Chain {
     pub drops_by_policy: bool,
     /// For a chain on the input hook.
     pub input_priority: Option<i32>,
+    /// On the prerouting hook, where it sees a packet's destination before nat changes it.
+    pub precedes_nat: bool,
     /// `None` until read. Most of a large node's rules never need to be.
     pub rules: Option<Vec<Rule>>,
 }
@@ -87,6 +89,10 @@ impl Chain {
 
     pub fn is_built_in(&self) -> bool {
         self.is_base && Self::BUILT_IN.contains(&self.name.as_str())
+    }
+
+    pub fn filters_arrivals(&self) -> bool {
+        self.input_priority.is_some() || self.precedes_nat
     }
 
     pub fn rules(&self) -> &[Rule] {

@@ -30,14 +30,20 @@ pub fn families(seen: &Observation, plan: &Plan) -> BTreeSet<Family> {
     found
 }
 
-/// In every mode that the plan removes.
-pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<Served> {
+/// In every mode that the plan removes. `of_flows` are those that its flows lead to.
+pub fn of(
+    portal: Portal,
+    of_flows: impl IntoIterator<Item = SocketAddr>,
+    seen: &mut Observation,
+    plan: &Plan,
+) -> Result<Served> {
     let is_wanted = |it: Frontend| plan.still_served.local.reaches(portal, &[it].into());
     let mut found = BTreeSet::new();
     let restricted = sets::frontends(&seen.node.sets, |it| {
         catalog::checks_source_ranges(&it.name)
     });
     let mut is_restricted = restricted.contains(&Frontend::Portal(portal));
+    let mut has_native_chain = false;
     if plan.services.contains(&portal) {
         let servers = ipvs::real_servers(portal)?.into_iter();
         let ready = servers.filter(|it| it.takes_new_connections);
@@ -74,10 +80,15 @@ pub fn of(portal: Portal, seen: &mut Observation, plan: &Plan) -> Result<Served>
                         frontends::of_map_key(family, element.key).is_some_and(is_wanted);
                 })?;
             }
+            has_native_chain |= !starts.is_empty();
             for start in starts {
                 found.extend(ruleset.endpoints(family, catalog::NATIVE_TABLE, &start)?);
             }
         }
+    }
+    // A Service without endpoints has no chain, so this one has them in a shape yet to come.
+    if has_native_chain && found.is_empty() {
+        found.extend(of_flows);
     }
     Ok(Served {
         endpoints: found,

@@ -27,6 +27,7 @@ mod retry;
 mod saved;
 pub mod task;
 pub mod traffic;
+pub mod way_to_the_api;
 
 use nix::libc;
 

@@ -220,7 +220,7 @@ impl Reader<'_> {
                         })?;
                     }
                     node.tables.push(table);
-                } else if table.chains.iter().any(|it| it.input_priority.is_some()) {
+                } else if table.chains.iter().any(|it| it.filters_arrivals()) {
                     read_input_rules(&mut ruleset, &mut table)?;
                     node.other_firewalls.push(table);
                 }
@@ -252,7 +252,7 @@ impl Reader<'_> {
 
     fn matters(&self, table: &Table) -> bool {
         self.reads_every_table
-            || self.reads_firewalls && table.name == "filter"
+            || self.reads_firewalls && table.name != "nat"
             || chains::is_concerned(table, self.policy)
     }
 
@@ -289,13 +289,13 @@ fn is_native(table: &TableHeader) -> bool {
     !table.is_inet && table.name == catalog::NATIVE_TABLE
 }
 
-/// Reads the chains on the input hook, and those that they reach.
+/// Reads the chains that filter what arrives, and those that they reach.
 fn read_input_rules(ruleset: &mut Ruleset, table: &mut Table) -> Result<()> {
     ruleset.read_maps(table)?;
     let names = table.chains.iter().map(|chain| chain.name.clone());
     let mut unread: HashMap<_, _> = names.zip(0..).collect();
-    let on_input = table.chains.iter().filter(|it| it.input_priority.is_some());
-    let mut wanted: Vec<_> = on_input.filter_map(|it| unread.remove(&it.name)).collect();
+    let on_hooks = table.chains.iter().filter(|it| it.filters_arrivals());
+    let mut wanted: Vec<_> = on_hooks.filter_map(|it| unread.remove(&it.name)).collect();
     while let Some(chain) = wanted.pop() {
         let rules = ruleset.rules(table, chain, &SetNames::new())?;
         let reached = rules.iter().flat_map(Rule::reached_chains);

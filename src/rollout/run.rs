@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::check::Findings;
+use super::first_sync::ClusterSize;
 use super::lifecycle::State;
 use super::machine::Machine;
 use super::operation::Operation;
@@ -35,6 +36,11 @@ pub struct Run {
     pub pod_cidrs: String,
     /// kube-proxy's config does not give it the pods' range.
     pub lacks_cluster_cidr: bool,
+    /// The ranges that nftables mode would guard, in a switch to it.
+    pub service_cidrs: Vec<String>,
+    /// Where the nodes reach the API server, as far as the cluster's settings give addresses.
+    pub api_servers: Vec<IpAddr>,
+    pub size: ClusterSize,
     pub api_service: Option<SocketAddr>,
     /// One for each value of `unproxy_probe_services`.
     pub samples: Vec<Sample>,

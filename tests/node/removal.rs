@@ -159,13 +159,36 @@ pub fn check_udp_sockets(node: &Node) {
 
 #[test]
 fn a_connected_udp_socket_keeps_its_endpoint_unless_that_has_gone() {
-    for (backend, mode) in MODES {
+    for (backend, mode) in MODES.into_iter().chain([("nft", "load 1.36-nftables-nft")]) {
         on_new_node(backend, |node| {
             let _network = Network::around(node);
             node.sh(mode);
             check_udp_sockets(node);
         });
     }
+}
+
+/// As upstream has proposed it: one named map has the endpoints of all Services.
+#[test]
+fn where_the_rules_do_not_show_the_endpoints_the_flows_do() {
+    on_new_node("nft", |node| {
+        let _network = Network::around(node);
+        node.sh(
+            "load 1.36-nftables-nft; chain='ip kube-proxy service-LCEM3QAC-shop/nodeport/udp/udp514'
+            nft \"flush chain $chain
+                add map ip kube-proxy shared { type ipv4_addr : ipv4_addr . inet_service; }
+                add element ip kube-proxy shared { 10.233.0.23 : 10.233.65.15 . 514, 10.233.0.3 : 10.233.64.11 . 53 }
+                add rule $chain meta l4proto udp dnat ip addr . port to ip daddr map @shared\"",
+        );
+        let server = Servers.make(|| UdpSocket::bind("[::]:514"));
+        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        let sockets = [SYSLOG; 8].map(|it| hold_udp(Host, it));
+        endpoint_of(node, &sockets[0], &server);
+        assert_eq!(counts(&remove(node, &options(json!({}))).0), (8, 0));
+        for socket in &sockets {
+            assert_eq!(endpoint_of(node, socket, &server), "src=10.233.65.15\n");
+        }
+    });
 }
 
 fn syslog_server() -> UdpSocket {

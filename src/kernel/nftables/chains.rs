@@ -18,7 +18,9 @@ const CHAIN_HANDLE: u16 = 2;
 const CHAIN_HOOK: u16 = 4;
 const HOOK_NUMBER: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
+const PREROUTING_HOOK: u32 = 0;
 const INPUT_HOOK: u32 = 1;
+const NAT_PRIORITY: i32 = -100;
 const CHAIN_POLICY: u16 = 5;
 const POLICY_DROP: u32 = 0;
 /// Room for deleting millions of chains.
@@ -150,16 +152,18 @@ impl Ruleset {
 
 fn decode(message: &Attributes) -> Result<(u64, Chain)> {
     let hook = message.get(CHAIN_HOOK).map(Attributes::parse).transpose()?;
-    let on_input = hook
-        .as_ref()
-        .filter(|it| it.u32(HOOK_NUMBER) == Some(INPUT_HOOK));
+    let priority_on = |number| {
+        let hook = hook
+            .as_ref()
+            .filter(|it| it.u32(HOOK_NUMBER) == Some(number));
+        hook?.array(HOOK_PRIORITY).map(i32::from_be_bytes)
+    };
     let chain = Chain {
         name: c_string(message.require(CHAIN_NAME)?),
         is_base: hook.is_some(),
         drops_by_policy: message.u32(CHAIN_POLICY) == Some(POLICY_DROP),
-        input_priority: on_input
-            .and_then(|it| it.array(HOOK_PRIORITY))
-            .map(i32::from_be_bytes),
+        input_priority: priority_on(INPUT_HOOK),
+        precedes_nat: priority_on(PREROUTING_HOOK).is_some_and(|it| it < NAT_PRIORITY),
         rules: None,
     };
     let handle = message.array(CHAIN_HANDLE).map_or(0, u64::from_be_bytes);

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, bail};
 use nix::libc;
 
 use super::netlink::{ACK, Attributes, DUMP, Requests, Socket, netfilter_header};
-use super::{Busy, SetNames, c_bytes, error_code, family_from, family_number};
-use crate::model::{Family, Rule, Table};
+use super::{Busy, SetNames, c_bytes, c_string, error_code, family_from, family_number, ip_at};
+use crate::model::{Family, Rule, Table, Target};
 pub use batch::{Delete, InUse, Object};
 pub use rule::{decode as decode_rule, jump as decode_jump};
 pub use sets::Element;
@@ -39,6 +39,8 @@ const DATA_VALUE: u16 = 1;
 const GENERATION_ID: u16 = 1;
 const ANY_FAMILY: u8 = 0;
 const INET: u8 = 1;
+/// How nft begins the name of a map that is written inside a rule.
+const ANONYMOUS_MAP: &str = "__map";
 
 /// The ruleset at one generation. Once anyone else commits, its reads and deletes are `Busy`.
 ///
@@ -177,7 +179,14 @@ impl Ruleset {
                 Ok(())
             })?;
             for map in maps {
-                reached.extend(self.content(family_number(family), table, &map, 0)?.chains);
+                let map = c_string(&map);
+                // A map with a name of its own may hold other Services' endpoints too.
+                let is_the_rules_own = map.starts_with(ANONYMOUS_MAP);
+                self.visit_set(family, table, &map, |element| match element.target {
+                    Target::Chain(chain) => reached.push(chain),
+                    _ if is_the_rules_own => found.extend(address_in(family, element.value)),
+                    _ => {}
+                })?;
             }
             unread.extend(reached.into_iter().filter(|it| seen.insert(it.clone())));
         }
@@ -213,6 +222,13 @@ impl Ruleset {
             other => other,
         }
     }
+}
+
+/// In a set's key or value: an address, and a port that is padded to four bytes.
+pub fn address_in(family: Family, bytes: &[u8]) -> Option<SocketAddr> {
+    let (address, &[high, low, _, _]) = bytes.split_last_chunk()?;
+    let port = u16::from_be_bytes([high, low]);
+    Some(SocketAddr::new(ip_at(family, address)?, port))
 }
 
 /// `names` narrow the dump: the table, then the chain or set in it.

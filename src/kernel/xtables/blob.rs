@@ -111,6 +111,7 @@ impl Blob {
 
     /// Without their rules. A chain's position here is its number in the other methods.
     pub fn chains(&self) -> Vec<Chain> {
+        const PREROUTING_HOOK: usize = 0;
         const INPUT_HOOK: usize = 1;
         let chain = |span: &Span| Chain {
             name: self.name(span),
@@ -118,6 +119,8 @@ impl Blob {
             drops_by_policy: span.hook.is_some()
                 && self.entry(span.rules.end).verdict() == Some(VERDICT_DROP),
             input_priority: (span.hook == Some(INPUT_HOOK)).then_some(0),
+            // Those of raw and mangle do. That of nat can drop nothing.
+            precedes_nat: span.hook == Some(PREROUTING_HOOK),
             rules: None,
         };
         self.chains.iter().map(chain).collect()

@@ -245,10 +245,14 @@ impl Carry<'_> {
         }
         let (mut held, mut stranded, mut unproven) = (BTreeSet::new(), Vec::new(), Vec::new());
         for (service, sockets) in by_service {
+            let of_flows = current.iter().filter_map(|(ends, endpoint)| {
+                (ends.portal(UDP) == service && *endpoint != ends.destination).then_some(*endpoint)
+            });
             let Served {
                 endpoints,
                 is_restricted,
-            } = endpoints::of(service, seen, plan).context("cannot read a Service's endpoints")?;
+            } = endpoints::of(service, of_flows, seen, plan)
+                .context("cannot read a Service's endpoints")?;
             for (ends, place) in sockets {
                 match udp::hold(ends, place, current.get(&ends).copied(), &endpoints) {
                     None => stranded.push(ends),

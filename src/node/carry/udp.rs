@@ -12,8 +12,8 @@ use super::tables::{HeldSocket, LASTING, UDP_MASQUERADED, UDP_SOCKETS};
 use crate::ansible::sample;
 use crate::kernel::conntrack::{self, Ends, Flow};
 use crate::kernel::namespace::{self, Namespace};
-use crate::kernel::nftables::Ruleset;
-use crate::kernel::{ip_at, process, sockets};
+use crate::kernel::nftables::{Ruleset, address_in};
+use crate::kernel::{process, sockets};
 use crate::model::{Family, UDP};
 
 const MOST_NAMED: usize = 10;
@@ -147,13 +147,4 @@ pub fn held(ruleset: &mut Ruleset, family: Family) -> Result<Vec<HeldSocket>> {
         }
     })?;
     Ok(found)
-}
-
-/// An address, and a port that is padded to four bytes.
-fn address_in(family: Family, bytes: &[u8]) -> Option<SocketAddr> {
-    let (address, &[high, low, _, _]) = bytes.split_last_chunk()?;
-    Some(SocketAddr::new(
-        ip_at(family, address)?,
-        u16::from_be_bytes([high, low]),
-    ))
 }

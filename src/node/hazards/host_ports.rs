@@ -2,6 +2,7 @@
 //! iptables and IPVS modes make it again after a boot.
 
 use crate::ansible::sample;
+use crate::model::releases::KUBELET_LEAVES_MASQUERADING;
 use crate::model::{Chain, Node, Table};
 use crate::ownership::catalog::{self, HOST_PORTS, MARK_DROP, MARK_MASQ};
 use crate::ownership::chains;
@@ -16,7 +17,7 @@ pub fn judge(node: &Node, proxy_makes_it: bool, kubelet: Option<(u32, u32)>) -> 
     let nat = || node.tables.iter().filter(|table| table.name == "nat");
     let has_rules = |chain: &Chain| !chain.rules().is_empty();
     // An old kubelet's chains outlast its upgrade, until the next boot.
-    let kubelet_makes_it = kubelet.is_none_or(|it| it <= (1, 26))
+    let kubelet_makes_it = kubelet.is_none_or(|it| it < (1, KUBELET_LEAVES_MASQUERADING))
         && nat().any(|table| table.chain(MARK_DROP).is_some_and(has_rules));
     let mut findings = Findings::default();
     let mut add = |user: String, remedy: &str| {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::services::Services;
 use crate::ansible::sample;
-use crate::model::{Chain, Family, Field, Node, Portal, Table, Values};
+use crate::model::{Chain, Family, Field, Node, Portal, Table};
 use crate::ownership::catalog;
 use crate::ownership::firewall::{Decision, Site, Traffic, Walk, is_routable};
 use crate::rollout::check::{Check, Findings};
@@ -34,19 +34,39 @@ pub fn judge(node: &Node, site: &Site, services: &Services) -> Findings {
     let mut findings = Findings::default();
     for family in Family::BOTH {
         let kinds = kinds(node, site, services, family);
-        let tables = node.tables.iter().chain(&node.other_firewalls);
-        for table in tables.filter(|table| table.family == family) {
-            let comes_first = |chain: &&Chain| {
-                chain.rules.is_some() && chain.input_priority.is_some_and(|it| it < IPVS_PRIORITY)
-            };
-            for chain in table.chains.iter().filter(comes_first) {
-                kinds
-                    .iter()
-                    .for_each(|kind| kind.judge(table, chain, &mut findings));
+        for (table, chain) in base_chains(node, family, precedes_ipvs) {
+            for kind in &kinds {
+                kind.judge(table, chain, &mut findings);
             }
         }
     }
     findings
+}
+
+pub fn precedes_ipvs(chain: &Chain) -> bool {
+    chain.input_priority.is_some_and(|it| it < IPVS_PRIORITY)
+}
+
+pub fn base_chains(
+    node: &Node,
+    family: Family,
+    is_wanted: fn(&Chain) -> bool,
+) -> impl Iterator<Item = (&Table, &Chain)> {
+    let tables = node.tables.iter().chain(&node.other_firewalls);
+    let tables = tables.filter(move |table| table.family == family);
+    let chains = tables.flat_map(|table| table.chains.iter().map(move |chain| (table, chain)));
+    chains.filter(move |(_, chain)| chain.rules.is_some() && is_wanted(chain))
+}
+
+/// Without kube-proxy's own chains, whose work the new mode does too.
+pub fn walk<'a>(
+    table: &'a Table,
+    chain: &'a Chain,
+    site: &'a Site,
+    traffic: &Traffic,
+) -> Option<Walk<'a>> {
+    let is_proxys = |name: &str| catalog::proxy_chain(&table.name, name).is_some();
+    Walk::run(table, chain, site, &is_proxys, vec![traffic.clone()])
 }
 
 fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<Kind> {
@@ -70,12 +90,7 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
         false => node.devices_holding(is_routable).without(&pod_devices),
     };
     let kind = |name, accept, clients, portals: Vec<Portal>| {
-        let each =
-            |value: fn(&Portal) -> u128| portals.iter().map(value).map(Values::one).collect();
-        let traffic = Traffic::for_node(family)
-            .with(Field::Destination, each(|it| Values::number_of(it.address)))
-            .with(Field::Protocol, each(|it| it.protocol.into()))
-            .with(Field::Port, each(|it| it.port.into()));
+        let traffic = Traffic::to_portals(family, &portals);
         let (traffic, devices) = match clients {
             Clients::Pods => {
                 let traffic = traffic.narrowed(Field::Source, &site.pods_in(family));
@@ -131,14 +146,7 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
 
 impl Kind {
     fn judge(&self, table: &Table, chain: &Chain, findings: &mut Findings) {
-        let is_proxys = |name: &str| catalog::proxy_chain(&table.name, name).is_some();
-        let Some(walk) = Walk::run(
-            table,
-            chain,
-            &self.site,
-            &is_proxys,
-            vec![self.traffic.clone()],
-        ) else {
+        let Some(walk) = walk(table, chain, &self.site, &self.traffic) else {
             return findings.warn(format!(
                 "{table} {} has too many rules to follow. Check that it accepts Service traffic, \
                  which passes there in IPVS mode",

@@ -1,11 +1,13 @@
 //! What a removal or a switch of mode would break on this node.
 
+mod closed_ports;
 mod conntrack_limit;
 mod host_ports;
 mod input;
 mod invalid_packets;
 mod local_addresses;
 mod node_ports;
+mod service_range;
 mod services;
 
 use std::collections::BTreeMap;
@@ -19,7 +21,7 @@ use super::proxy::{Proxy, Settings, Status};
 use super::purge::Options;
 use super::saved::SavedRules;
 use crate::ansible::{Args, Kind, Opt, Report};
-use crate::model::{Node, Values, release};
+use crate::model::{Node, TCP, Values, release};
 use crate::ownership::accepts::{self, Reliance};
 use crate::ownership::firewall::Site;
 use crate::ownership::plan::{Plan, Scope};
@@ -27,6 +29,7 @@ use crate::ownership::saved::Known;
 use crate::ownership::{Mode, Policy, Ranges, survey};
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::check::{Check, Findings};
+use closed_ports::Successor;
 use node_ports::NodePorts;
 pub use services::Services;
 
@@ -56,6 +59,7 @@ pub const KUBELET_VERSION: Opt = Opt::new(
 pub struct Given<'a> {
     pub node_addresses: Vec<IpAddr>,
     pub pods: Ranges,
+    pub service_ranges: Ranges,
     pub kubelet: Option<(u32, u32)>,
     /// kube-proxy's, as a switch will leave it.
     pub wanted_config: Option<&'a ProxyConfig>,
@@ -67,6 +71,7 @@ impl Given<'_> {
         Self {
             node_addresses: addresses.into_iter().flat_map(str::parse).collect(),
             pods: options::ranges(args, POD_CIDRS.name),
+            service_ranges: options::ranges(args, options::SERVICE_CIDRS.name),
             kubelet: args.text(KUBELET_VERSION.name).and_then(release),
             wanted_config: None,
         }
@@ -113,8 +118,21 @@ pub fn find(
     let node_ports = NodePorts::observe(node, &site, &services, (&candidates, &settings), primary)?;
     let announcements = local_addresses::announcements(node, &services)?;
     let routes = local_addresses::routes(node, &services)?;
+    let closed_ports =
+        |successor, serves: &dyn Fn(IpAddr) -> bool| match candidates.contains(&Mode::Ipvs) {
+            true => closed_ports::judge(node, &site, &services, successor, serves),
+            false => Findings::default(),
+        };
+    let opened_by = |mode| {
+        let serves = |address| node_ports::serves(mode, wanted, primary, address, TCP);
+        closed_ports(Successor::Netfilter, &serves)
+    };
 
     let of_removal = [
+        match Successor::of_a_removal(node)? {
+            Some(successor) => closed_ports(successor, &|_| true),
+            None => Findings::default(),
+        },
         without_iptables.clone(),
         announcements.clone(),
         node_ports.after_a_removal(),
@@ -125,11 +143,15 @@ pub fn find(
         let mut parts = match target {
             _ if present == Some(target) => Vec::new(),
             Mode::Ipvs => vec![input::judge(node, &site, &services)],
-            Mode::Iptables | Mode::Userspace => vec![routes.clone(), announcements.clone()],
+            Mode::Iptables | Mode::Userspace => {
+                vec![routes.clone(), announcements.clone(), opened_by(target)]
+            }
             Mode::Nftables => vec![
                 without_iptables.clone(),
                 routes.clone(),
                 announcements.clone(),
+                opened_by(target),
+                service_range::judge(node, &services, &given.service_ranges)?,
                 invalid_packets::judge(node, wanted)?,
             ],
         };

@@ -189,7 +189,7 @@ impl<'a> NodePorts<'a> {
 }
 
 /// Whether kube-proxy answers on a node port at one of the node's addresses.
-fn serves(
+pub fn serves(
     mode: Mode,
     settings: &Settings,
     primary: &[IpAddr],

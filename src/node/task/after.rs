@@ -10,7 +10,7 @@ use crate::node::detach::{self, Attempt};
 use crate::node::observe::look;
 use crate::node::probe::Trial;
 use crate::node::retry::{poll, while_busy};
-use crate::node::{carry, felix, flows, proxy, purge};
+use crate::node::{carry, felix, flows, proxy, purge, way_to_the_api};
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy, survey};
@@ -23,6 +23,33 @@ use crate::rollout::run::{NodeTask, Purge};
 
 impl<'a> Worker<'a> {
     pub(super) fn after(&mut self) -> Result<()> {
+        let spec = &self.host.spec;
+        let is_rolled_back = spec.status.state == State::RollingBack;
+        let is_switch = spec.change == Some(Change::Switch);
+        if is_switch && is_rolled_back || spec.change == Some(Change::SwitchBack) && !is_rolled_back
+        {
+            self.clear_the_way_back();
+        }
+        let outcome = self.purge_and_probe();
+        let probed = &self.result.probed;
+        let fails = outcome.is_err() || probed.answered().count() < probed.outcomes.len();
+        if is_switch && !is_rolled_back && fails {
+            // The rollback itself may have to start from this host, and it needs its kubelet.
+            self.clear_the_way_back();
+        }
+        outcome
+    }
+
+    /// To the mode in kube-proxy's ConfigMap. Nothing may stand in the way of going back.
+    pub(super) fn clear_the_way_back(&mut self) {
+        if let Some(mode) = self.run.configured_mode.filter(|_| !self.check_mode)
+            && let Err(error) = way_to_the_api::clear(mode, &self.run.api_servers)
+        {
+            self.report.warn(format!("{error:#}"));
+        }
+    }
+
+    fn purge_and_probe(&mut self) -> Result<()> {
         let (spec, verify) = (&self.host.spec, &self.host.spec.verify);
         let options = self.purge_options(verify.mode)?;
         if verify.purge == Purge::Due && spec.status.state == State::RollingBack {
@@ -40,7 +67,7 @@ impl<'a> Worker<'a> {
         }
         if let Some(mode) = verify.mode {
             // Without the new mode's rules a purge is an outage.
-            let patience = self.settings.wait_timeout;
+            let patience = self.settings.wait_timeout + self.run.size.time_to_sync();
             trace::timed("wait for kube-proxy's sync", || await_sync(mode, patience))?;
             flows::release_stuck(&options.policy)?;
         }

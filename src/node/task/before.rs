@@ -16,6 +16,9 @@ impl Worker<'_> {
     pub(super) fn before(&mut self) -> Result<()> {
         self.baseline()?;
         let change = self.host.spec.change;
+        if change == Some(Change::SwitchBack) {
+            self.clear_the_way_back();
+        }
         let is_switch = matches!(change, Some(Change::Switch | Change::SwitchBack));
         if is_switch && let Err(error) = self.masquerade_the_host(self.run.mode) {
             let may_stop =

@@ -49,6 +49,7 @@ impl Worker<'_> {
         let given = Given {
             node_addresses: spec.addresses.clone(),
             pods: Ranges::of_valid(&Vec::from_iter(run.pod_cidrs.split(',').map(str::trim))),
+            service_ranges: Ranges::of_valid(&run.service_cidrs),
             kubelet: release(&spec.kubelet_version),
             wanted_config: run.wanted_config.as_ref(),
         };

@@ -110,6 +110,8 @@ impl Path {
 pub struct Walk<'a> {
     pub accepted: Vec<Decision<'a>>,
     pub dropped: Vec<Decision<'a>>,
+    /// The chains with a rule that cannot be judged, and might drop some of it.
+    pub unjudged_drops: BTreeSet<&'a str>,
     table: &'a Table,
     base: &'a Chain,
     site: &'a Site,
@@ -131,6 +133,7 @@ impl<'a> Walk<'a> {
         let mut walk = Self {
             accepted: Vec::new(),
             dropped: Vec::new(),
+            unjudged_drops: BTreeSet::new(),
             table,
             base,
             site,
@@ -226,7 +229,9 @@ impl<'a> Walk<'a> {
                     Match::None => traffic.push(whole),
                     Match::Perhaps => {
                         path.is_doubtful |= is_goto || *target == Target::Return;
-                        if *target == Target::Accept
+                        if *target == Target::Refuse {
+                            self.unjudged_drops.insert(&chain.name);
+                        } else if *target == Target::Accept
                             || rule.jump().is_some_and(|it| self.chains.contains_key(it))
                         {
                             self.unjudged.insert(&chain.name);

@@ -65,6 +65,16 @@ impl Traffic {
         traffic
     }
 
+    /// To the node, at these addresses, protocols and ports in any combination.
+    pub fn to_portals(family: Family, portals: &[Portal]) -> Self {
+        let each =
+            |value: fn(&Portal) -> u128| portals.iter().map(value).map(Values::one).collect();
+        Self::for_node(family)
+            .with(Field::Destination, each(|it| Values::number_of(it.address)))
+            .with(Field::Protocol, each(|it| it.protocol.into()))
+            .with(Field::Port, each(|it| it.port.into()))
+    }
+
     pub fn get(&self, field: Field) -> &Values {
         &self.fields[field as usize]
     }
@@ -199,8 +209,13 @@ impl Traffic {
             false => ("", kept),
         };
         let preposition = ["from", "to", "over", "to port", "in by", "out by"][field as usize];
-        let names = shown.ranges().iter().map(|range| self.name(field, *range));
+        let names = self.names(field, shown);
         Some(format!("{not}{preposition} {}", sample(names, 4, ", ")))
+    }
+
+    /// One for each range.
+    pub fn names(&self, field: Field, values: &Values) -> Vec<String> {
+        Vec::from_iter(values.ranges().iter().map(|it| self.name(field, *it)))
     }
 
     fn name(&self, field: Field, (first, last): (u128, u128)) -> String {

@@ -1,10 +1,12 @@
 //! What `kube_proxy_info` says that a change would break. Each hazard has a harmless twin.
 
 mod accept_rules;
+mod closed_ports;
 mod host_ports;
 mod input;
 mod node_ports;
 mod old_mode;
+mod service_range;
 
 use serde_json::{Value, json};
 
