@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::Result;
 
 use super::api::{Api, Forbidden, Query};
+use super::objects::network_policy::{NETWORK_POLICY, NetworkPolicy};
 use super::objects::service::{EndpointSlice, SERVICE_LABEL, Transport};
 use super::objects::{ApiKind, NAMESPACE, SERVICE, Service};
 pub use crate::rollout::probe::sample::Sample;
@@ -44,16 +45,34 @@ pub fn sample(api: &Api, choice: &Choice) -> Result<Sample> {
         );
         by_service.entry(owner).or_default().push(slice);
     }
+    let policies = policies_by_namespace(api)?;
     // `kubernetes` always has a slice. With none at all, the cluster is older than 1.21.
     let read = |service: &Service| {
         let own = by_service.get(&(&service.metadata.namespace, Some(&*service.metadata.name)));
         let own = own.map_or(&[][..], Vec::as_slice);
-        to_probe(service, (!slices.is_empty()).then_some(own), None)
+        let (namespace, name) = (&*service.metadata.namespace, &*service.metadata.name);
+        let mut beside = policies.get(namespace).into_iter().flatten();
+        sample::Service {
+            is_guarded: (namespace, name) != API_SERVICE
+                && beside.any(|policy| policy.may_guard(service)),
+            ..to_probe(service, (!slices.is_empty()).then_some(own), None)
+        }
     };
     let mut sample = choice.sample(&objects.iter().map(read).collect::<Vec<_>>());
     sample.unknown.retain(|name| !unreadable.contains(name));
     sample.not_verified.extend(notes);
     Ok(sample)
+}
+
+/// Where they may not be listed, no silence is put down to one.
+fn policies_by_namespace(api: &Api) -> Result<BTreeMap<String, Vec<NetworkPolicy>>> {
+    let listed = api.list::<NetworkPolicy>(&NETWORK_POLICY.collection(None), &Query::default());
+    let mut policies = BTreeMap::<_, Vec<_>>::new();
+    for policy in unless_forbidden(listed)?.into_iter().flatten() {
+        let namespace = policy.metadata.namespace.clone();
+        policies.entry(namespace).or_default().push(policy);
+    }
+    Ok(policies)
 }
 
 /// Services as they are now. Each is read once.

@@ -6,7 +6,10 @@ mod overrides;
 #[cfg(feature = "cluster")]
 pub mod validation;
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -106,6 +109,18 @@ impl ProxyConfig {
             .flatten()
             .filter_map(Value::as_str)
             .collect()
+    }
+
+    /// For a Node's primary address. A list that says nothing of a family leaves all of it open.
+    pub fn has_node_ports_on(&self, address: IpAddr) -> bool {
+        let verdict = |word: &str| match word.parse::<IpNet>() {
+            Ok(range) => {
+                (range.addr().is_ipv4() == address.is_ipv4()).then(|| range.contains(&address))
+            }
+            Err(_) => Some(word != "localhost"),
+        };
+        let verdicts = self.node_port_addresses().into_iter().filter_map(verdict);
+        verdicts.max() != Some(false)
     }
 
     /// The ports of its metrics and health servers, where they are not the default ones.

@@ -102,7 +102,7 @@ mod tests {
                 probe,
                 error: error(),
             }));
-            let found = verdict::judge(&[], alone(&after), true, |_| false);
+            let found = verdict::judge(&[], alone(&after), verdict::Answer::Needed, |_| false);
             assert_eq!(
                 (found.not_verified.len(), found.problems.len()),
                 (told, fails),
@@ -119,7 +119,7 @@ mod tests {
             .probed
             .outcomes
             .extend(answering.map(|probe| Outcome { probe, error: None }));
-        let found = verdict::judge(&[], alone(&after), true, |_| false);
+        let found = verdict::judge(&[], alone(&after), verdict::Answer::Needed, |_| false);
         assert_eq!(found.problems, ["no probe verifies it"]);
     }
 }

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use super::check::{Check, Findings};
 use super::operation::Operation;
 use super::plugin::{HEALTHZ_PORT, Takeover};
+use super::probe::sample::Sample;
 use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal, Target};
 use super::run::{NodeResult, NodeSpec, Run};
 use super::settings::{ProbeAddress, Settings};
@@ -219,9 +220,17 @@ fn is_everywhere(target: &Target) -> bool {
     target.kind == AddressKind::Cluster && !target.local
 }
 
-/// What must answer after the change. A node that an earlier run left half done has no before of
-/// its own, so it must serve DNS, and the cluster IPs that answer on its peer.
-pub fn expected(probes: Vec<Probe>, before: Seen, has_baseline: bool) -> Vec<Probe> {
+/// What tells which probes a node must answer.
+#[derive(Clone, Copy)]
+pub enum Baseline<'a> {
+    Own,
+    /// A node that an earlier run left half done has no before of its own. It must serve DNS, and
+    /// the cluster IPs that answer on its peer, unless a NetworkPolicy may tell the two apart.
+    Peer(&'a Sample),
+}
+
+/// What must answer after the change.
+pub fn expected(probes: Vec<Probe>, before: Seen, baseline: Baseline) -> Vec<Probe> {
     let answered: BTreeSet<_> = before.answered().collect();
     let is_expected = |probe: &Probe| {
         let Probe { origin, target } = probe;
@@ -241,7 +250,9 @@ pub fn expected(probes: Vec<Probe>, before: Seen, has_baseline: bool) -> Vec<Pro
             Origin::Pod => on_peer && is_dns,
             Origin::Peer => false,
         };
-        target.required || answered.contains(probe) || !has_baseline && is_due
+        let goes_by_peer =
+            matches!(baseline, Baseline::Peer(sample) if !sample.may_shut_out(probe));
+        target.required || answered.contains(probe) || goes_by_peer && is_due
     };
     probes.into_iter().filter(is_expected).collect()
 }
@@ -254,12 +265,19 @@ pub struct Verdict {
     pub problems: Vec<String>,
 }
 
+/// Whether a node passes on which nothing is silent, and nothing has answered either.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer {
+    Needed,
+    Optional,
+}
+
 /// `is_gone` tells a Service that has no endpoint any more. It is asked only while the node may
 /// still pass, since each question delays the rollback.
 pub fn judge(
     expected: &[Probe],
     after: Seen,
-    needs_an_answer: bool,
+    answer: Answer,
     mut is_gone: impl FnMut(&Probe) -> bool,
 ) -> Verdict {
     let mut verdict = Verdict::default();
@@ -324,7 +342,7 @@ pub fn judge(
     }
     let mut verified = verdict.verified.iter();
     let has_an_answer = verified.any(|it| it.target.kind != AddressKind::HealthCheck);
-    if needs_an_answer && !has_an_answer && verdict.problems.is_empty() {
+    if answer == Answer::Needed && !has_an_answer && verdict.problems.is_empty() {
         verdict.problems.push("no probe verifies it".into());
     }
     verdict.not_verified.dedup();
@@ -410,9 +428,15 @@ pub(super) mod tests {
     fn without_a_baseline_dns_is_expected_and_what_answers_on_the_peer() {
         let all = || probes("a b c! dns local policy @b @local");
         let before = result("a @b @local", "b c! dns local policy");
-        let expect = |has_baseline| expected(all(), alone(&before), has_baseline);
-        assert_eq!(expect(true), probes("a c! @local"));
-        assert_eq!(expect(false), probes("a b c! dns @local"));
+        let expect = |baseline| expected(all(), alone(&before), baseline);
+        let guarded = Sample {
+            guarded: ["b".into(), "dns".into()].into(),
+            ..Sample::default()
+        };
+        let open = Sample::default();
+        assert_eq!(expect(Baseline::Own), probes("a c! @local"));
+        assert_eq!(expect(Baseline::Peer(&open)), probes("a b c! dns @local"));
+        assert_eq!(expect(Baseline::Peer(&guarded)), probes("a c! @local"));
     }
 
     #[test]
@@ -420,7 +444,7 @@ pub(super) mod tests {
         let mut before = result("a lucky", "");
         before.probed.unsteady = probes("lucky").into_iter().collect();
         assert_eq!(
-            expected(probes("a lucky"), alone(&before), true),
+            expected(probes("a lucky"), alone(&before), Baseline::Own),
             probes("a")
         );
     }
@@ -439,7 +463,9 @@ pub(super) mod tests {
         ] {
             let mut after = result(answering, silent);
             after.served_by_kube_proxy = probes(kept);
-            let verdict = judge(&[], alone(&after), true, |it| it.target.service == "gone");
+            let verdict = judge(&[], alone(&after), Answer::Needed, |it| {
+                it.target.service == "gone"
+            });
             let found = (verdict.verified.len(), verdict.problems.is_empty());
             assert_eq!(found, (verified, passes), "{answering} / {silent} / {kept}");
         }
@@ -448,7 +474,7 @@ pub(super) mod tests {
     #[test]
     fn a_node_that_has_failed_waits_for_no_further_lookup() {
         let (after, mut asked) = (result("a", "gone b c d"), Vec::new());
-        let verdict = judge(&[], alone(&after), true, |probe| {
+        let verdict = judge(&[], alone(&after), Answer::Needed, |probe| {
             asked.push(probe.target.service.clone());
             probe.target.service == "gone"
         });
@@ -473,7 +499,12 @@ pub(super) mod tests {
             (Some(&fine), Some(&lost), "@b!", false),
             (Some(&fine), Some(&lost), "@b", true),
         ] {
-            let verdict = judge(&probes(expected), Seen { own, peer }, false, |_| false);
+            let verdict = judge(
+                &probes(expected),
+                Seen { own, peer },
+                Answer::Optional,
+                |_| false,
+            );
             assert_eq!(verdict.problems.is_empty(), passes, "{verdict:?}");
         }
     }

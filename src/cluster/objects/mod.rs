@@ -6,6 +6,7 @@ pub mod gapless;
 pub mod kubeadm;
 pub mod lease;
 pub mod mode_settings;
+pub mod network_policy;
 mod node;
 mod pod;
 pub mod pod_spec;

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::procedure::{Procedure, Words};
 use super::{Member, Reconciler, Refusals, audit};
 use crate::cluster::snapshot::Snapshot;
-use crate::rollout::comparison::Served;
+use crate::rollout::comparison::{Candidate, Served};
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::operation::Operation;
 use crate::rollout::probe::{Origin, Rehearsal};
@@ -90,8 +90,22 @@ impl Reconciler<'_> {
         let tried = all().flat_map(|it| it.outcomes()).map(|it| &it.probe);
         let dead = served.dead_everywhere(tried).into_iter();
         let mut problems = Vec::from_iter(dead.map(|it| format!("{it} answers on no node.")));
+        let config = cluster.proxy_config().unwrap_or_default();
+        let config = config.filter(|_| cluster.daemon_set().is_some());
         for member in self.members.in_state_mut(State::Unchanged) {
-            let mut verdict = served.judge(member.seen(NodeTask::Check));
+            let spec = &member.host.spec;
+            let mut left_out = spec.addresses.clone();
+            left_out.retain(|own| {
+                config
+                    .as_ref()
+                    .is_some_and(|known| !known.has_node_ports_on(*own))
+            });
+            let mut verdict = served.judge(Candidate {
+                seen: member.seen(NodeTask::Check),
+                sample: &self.run.samples[spec.sample],
+                addresses: &spec.addresses,
+                without_node_ports: &left_out,
+            });
             if let refusals @ [_, ..] = &member.host.spec.status.checks.refusals[..] {
                 verdict = verdict::Verdict {
                     problems: refusals.iter().map(ToString::to_string).collect(),

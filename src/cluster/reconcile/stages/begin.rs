@@ -210,6 +210,10 @@ impl Member {
         let was_left_away =
             matches!(spec.change, Some(Change::Remove | Change::Switch)) && spec.progress.is_away();
         let has_baseline = !was_left_away && before.answered().any(|it| it.origin != Origin::Peer);
+        let baseline = match has_baseline {
+            true => verdict::Baseline::Own,
+            false => verdict::Baseline::Peer(&run.samples[spec.sample]),
+        };
         VerifySpec {
             mode: run.mode.filter(|_| spec.runs_kube_proxy),
             purge: match spec.change {
@@ -217,7 +221,7 @@ impl Member {
                 _ if run.operation == Operation::Remove || spec.runs_kube_proxy => Purge::Due,
                 _ => Purge::NotDue,
             },
-            probes: verdict::expected(self.probes(run), before, has_baseline),
+            probes: verdict::expected(self.probes(run), before, baseline),
         }
     }
 }

@@ -136,15 +136,17 @@ impl Reconciler<'_> {
             let needs_an_answer = member.settings.checks(Check::Probe)
                 && (state == State::Changing && !member.changes(Change::Restore)
                     || !spec.verify.probes.is_empty());
+            let answer = match needs_an_answer {
+                true => verdict::Answer::Needed,
+                false => verdict::Answer::Optional,
+            };
             let verdict = match &spec.course {
                 Course::Failed(problem) => verdict::Verdict {
                     problems: vec![problem.clone()],
                     ..Default::default()
                 },
                 Course::CutShort => continue,
-                Course::GoesOn => {
-                    verdict::judge(&spec.verify.probes, after, needs_an_answer, is_gone)
-                }
+                Course::GoesOn => verdict::judge(&spec.verify.probes, after, answer, is_gone),
             };
             let purges = after.own.map(|it| it.purges.clone()).unwrap_or_default();
             let spec = &mut member.host.spec;

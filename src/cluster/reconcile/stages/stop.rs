@@ -156,7 +156,11 @@ impl Member {
                 false => Purge::NotDue,
             },
             // Not all that a half-done node should serve: a dead Service would fail every rollback.
-            probes: verdict::expected(self.probes(run), self.seen(NodeTask::Before), true),
+            probes: verdict::expected(
+                self.probes(run),
+                self.seen(NodeTask::Before),
+                verdict::Baseline::Own,
+            ),
         }
     }
 }
