@@ -26,10 +26,12 @@ class ActionModule(TextAction):
             lines += [f"[api] {cause}" for cause in run_state.cursor().errors]
         if unfinished:
             lines += ["", "A rollout is unfinished.", *unfinished]
+        if disagreements := cluster.get("disagreements", []):
+            lines += ["", *disagreements]
         failed = any(it.get("failed") or it.get("unreachable") for it in nodes.values())
         report = {"playbook": "audit", "failed": failed, "hazards": hazards, "nodes": nodes}
         paths, problems = report_file.write_all(
-            [{"report": name}], report | {"unfinished": unfinished}
+            [{"report": name}], report | {"unfinished": unfinished, "disagreements": disagreements}
         )
         lines += [*(f"Report: {path}" for path in paths), *problems]
         return screen.closing(lines, bool(problems))

@@ -51,7 +51,7 @@ class ActionModule(TextAction):
         settings = {
             "variables": {f"unproxy_{key}": short[key] for key in others},
             "purge": {key: short[key] for key in (*FOR_THE_PURGES, "wait_timeout")},
-            "kubespray": self._task.args["kubespray"],
+            "kubespray": variables.without_blanks(self._task.args["kubespray"]),
             "task_files": task_files,
             "has_terminal": str(short["pause"]).strip().lower() == "confirm" and _has_terminal(),
             "problems": problems,

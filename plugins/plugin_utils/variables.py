@@ -40,10 +40,17 @@ def read(action: ActionBase, names: Iterable[str], task_vars: dict[str, Any]) ->
     for name in names:
         # Each by itself, since `omit` drops a key from its mapping.
         value = template({name: task_vars.get(name)}).get(name)
-        is_blank = value is None or (isinstance(value, str) and not value.strip())
-        is_unset = is_blank or value == task_vars.get("omit", ())
+        is_unset = _is_blank(value) or value == task_vars.get("omit", ())
         values[name] = template(defaults.get(name, PLAIN_DEFAULTS[name])) if is_unset else value
     return values
+
+
+def without_blanks(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not _is_blank(value)}
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def misspelt(names: Iterable[str]) -> list[str]:

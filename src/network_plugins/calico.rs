@@ -1,11 +1,16 @@
-use super::{AddressKind, Missed, NodePortAddresses, Origin, Plugin};
+use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Origin, Plugin};
 use crate::model::SCTP;
 
 pub const CALICO: Plugin = Plugin {
     name: "Calico",
     agent: "calico-node",
     configurer: None,
-    in_kubespray: Some(("calico", "calico_bpf_enabled")),
+    in_kubespray: Some(InKubespray {
+        name: "calico",
+        added_by: None,
+        switch: "calico_bpf_enabled",
+        overridden_by: &["calico_node_extra_envs.FELIX_BPFENABLED"],
+    }),
     device: "bpfin.cali",
     is_behind_ipvs: true,
     policy_chains: &["cali-"],

@@ -1,11 +1,19 @@
-use super::{AddressKind, Missed, NodePortAddresses, Origin, Plugin};
+use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Origin, Plugin};
 use crate::model::SCTP;
 
 pub const CILIUM: Plugin = Plugin {
     name: "Cilium",
     agent: "cilium-agent",
     configurer: Some("config"),
-    in_kubespray: Some(("cilium", "cilium_kube_proxy_replacement")),
+    in_kubespray: Some(InKubespray {
+        name: "cilium",
+        added_by: Some("cilium_deploy_additionally"),
+        switch: "cilium_kube_proxy_replacement",
+        overridden_by: &[
+            "cilium_config_extra_vars.kube-proxy-replacement",
+            "cilium_extra_values.kubeProxyReplacement",
+        ],
+    }),
     device: "cilium_host",
     is_behind_ipvs: false,
     policy_chains: &["CILIUM_"],

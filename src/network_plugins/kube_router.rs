@@ -1,10 +1,15 @@
-use super::{AddressKind, Missed, NodePortAddresses, Plugin};
+use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Plugin};
 
 pub const KUBE_ROUTER: Plugin = Plugin {
     name: "kube-router",
     agent: "kube-router",
     configurer: None,
-    in_kubespray: Some(("kube-router", "kube_router_run_service_proxy")),
+    in_kubespray: Some(InKubespray {
+        name: "kube-router",
+        added_by: None,
+        switch: "kube_router_run_service_proxy",
+        overridden_by: &["kube_router_extra_args.--run-service-proxy"],
+    }),
     device: "kube-dummy-if",
     is_behind_ipvs: true,
     policy_chains: &["KUBE-ROUTER-", "KUBE-NWPLCY-", "KUBE-POD-FW-"],

@@ -25,8 +25,7 @@ pub struct Plugin {
     pub agent: &'static str,
     /// The init container that reads the agent's configuration for it.
     pub configurer: Option<&'static str>,
-    /// Its `kube_network_plugin`, and the variable by which Kubespray then leaves kube-proxy out.
-    pub in_kubespray: Option<(&'static str, &'static str)>,
+    pub in_kubespray: Option<InKubespray>,
     /// A device that shows it on a node.
     pub device: &'static str,
     /// The host's Service traffic cannot reach it while kube-proxy's IPVS has the address.
@@ -46,6 +45,18 @@ pub struct Plugin {
     pub how_to_spare_dns: Option<&'static str>,
     /// The remedy for such connections, as a sentence without its full stop.
     pub likely_setting: fn(Missed) -> Option<&'static str>,
+}
+
+/// How Kubespray installs a plugin. It writes the plugin's settings anew at each run.
+pub struct InKubespray {
+    /// Its `kube_network_plugin`.
+    pub name: &'static str,
+    /// The variable that installs it beside another plugin.
+    pub added_by: Option<&'static str>,
+    /// Off by default. It turns the replacement on, and has Kubespray leave kube-proxy out.
+    pub switch: &'static str,
+    /// What has the last word over that, the strongest first. `roles/rollout/vars` lists them too.
+    pub overridden_by: &'static [&'static str],
 }
 
 /// Where a plugin serves node ports by default.

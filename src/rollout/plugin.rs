@@ -23,6 +23,8 @@ pub enum Takeover {
 #[serde(default)]
 pub struct Traits {
     pub product: String,
+    /// Whether it is set to replace kube-proxy. `None` where that cannot be read.
+    pub is_on: Option<bool>,
     /// The restart that turns the replacement on breaks open connections to Services.
     pub restart_breaks_connections: bool,
     /// Of port 10256.

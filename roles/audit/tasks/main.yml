@@ -6,6 +6,7 @@
 
 - name: Ask the host which machine it is
   unproxy.kube.audit_node:
+    kubespray: "{{ _unproxy_kubespray }}"
   become: true
 
 - name: Look at the cluster, if its API server answers # noqa: run-once[task]

@@ -1,14 +1,14 @@
 //! What `audit` learns from the API server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::half_done;
 use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes};
-use crate::cluster::checks::{Findings, hazards};
+use super::{half_done, inventory};
+use crate::cluster::checks::{Findings, hazards, replacement};
 use crate::cluster::fetch::Scope;
 use crate::cluster::locking::{self, Lock};
 use crate::cluster::objects::kubeadm;
@@ -20,6 +20,7 @@ use crate::cluster::server::Server;
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
+use crate::rollout::kubespray::Inventory;
 use crate::rollout::machine::Machine;
 use crate::rollout::messages::SAME_SETTINGS;
 use crate::rollout::operation::Operation;
@@ -39,6 +40,9 @@ pub struct Call {
 struct AuditedHost {
     node: String,
     machine: Machine,
+    inventory: Inventory,
+    /// The value of `unproxy_kubespray`.
+    is_kubesprays: Option<bool>,
 }
 
 #[derive(Serialize)]
@@ -50,13 +54,16 @@ pub struct Reply {
     /// By host: why it is not the Node of its name.
     mismatches: BTreeMap<String, String>,
     unfinished: Vec<String>,
+    /// Between Kubespray's inventory and the cluster.
+    disagreements: BTreeSet<String>,
 }
 
 pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
     let cluster = server.snapshot(&Scope::Cluster, preflight::needs(Operation::Remove))?;
     let pod_cidrs = cluster.get(&kubeadm::settings()).map(kubeadm::pod_cidrs);
     let (mut info_options, mut mismatches) = (BTreeMap::new(), BTreeMap::new());
-    let nodes = Nodes::of(&cluster);
+    let (nodes, mut of_kubespray) = (Nodes::of(&cluster), Vec::new());
+    let shows_kubespray = (cluster.get(&kubeadm::settings())).is_some_and(kubeadm::is_kubesprays);
     for (name, host) in &call.hosts {
         match nodes.identify(name, &host.node.trim().to_lowercase(), &host.machine) {
             Identity::Proved(node) => {
@@ -66,6 +73,10 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
                     "pod_cidrs": pod_cidrs,
                 });
                 info_options.insert(name.clone(), options);
+                let seems_so = shows_kubespray || host.inventory.shows_kubespray();
+                if host.is_kubesprays.unwrap_or(seems_so) {
+                    of_kubespray.push((&host.inventory, node));
+                }
             }
             Identity::Mismatch(refusal) => {
                 drop(mismatches.insert(name.clone(), refusal.to_string()))
@@ -76,7 +87,15 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
     // A host that was reset has no Node, and that alone says nothing against the cluster.
     let is_doubted = !mismatches.is_empty() || call.may_retry && !call.hosts.is_empty();
     ensure!(!info_options.is_empty() || !is_doubted, NOT_THEIR_CLUSTER);
+    let plugins = replacement::traits(
+        &cluster,
+        &Vec::from_iter(of_kubespray.iter().map(|it| it.1)),
+    );
+    let unknown = Default::default();
+    let hosts = of_kubespray.into_iter();
+    let hosts = hosts.map(|(own, node)| (own, plugins.get(node.name()).unwrap_or(&unknown)));
     Ok(Reply {
+        disagreements: inventory::disagreements(&cluster, hosts),
         hazards: all_hazards(&cluster),
         unfinished: unfinished_rollout(server, &cluster)?,
         info_options,

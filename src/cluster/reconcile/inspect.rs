@@ -133,6 +133,7 @@ impl Reconciler<'_> {
         lines.extend(messages::reservations(
             self.members.iter().map(|it| &it.host),
         ));
+        lines.extend(self.disagreements_of_inventory(cluster));
         lines.extend(audit::unfinished_rollout(self.server, cluster)?);
         (self.run.outcome.messages, self.run.outcome.failed) = (lines, has_failed);
         let is_half_done = !super::half_done(cluster).is_empty();

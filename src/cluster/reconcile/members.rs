@@ -83,8 +83,18 @@ impl Members {
     }
 
     pub fn show_kubespray(&self, cluster: &Snapshot) -> bool {
-        let mut results = self.iter().filter_map(Member::checked);
         let settings = cluster.get(&kubeadm::settings());
-        settings.is_some_and(kubeadm::is_kubesprays) || results.any(|it| it.kubespray)
+        settings.is_some_and(kubeadm::is_kubesprays) || self.have_kubesprays_files()
+    }
+
+    /// By the hosts alone.
+    pub fn suggest_kubespray(&self) -> bool {
+        let shows = self.have_kubesprays_files();
+        self.iter().any(|it| it.is_kubesprays(shows))
+    }
+
+    fn have_kubesprays_files(&self) -> bool {
+        let mut results = self.iter().filter_map(Member::checked);
+        results.any(|it| it.kubespray)
     }
 }

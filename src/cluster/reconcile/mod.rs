@@ -6,6 +6,7 @@
 mod audit;
 mod identify;
 mod inspect;
+mod inventory;
 mod left_out;
 mod lock;
 mod member;

@@ -95,7 +95,13 @@ impl<'a> Judge<'a> {
             assessment.replacing = Replacing::No;
             assessment.obstacles.push(Obstacle {
                 problem: format!("{name} is not set to replace kube-proxy"),
-                remedy: agent.product.how_to_turn_on.into(),
+                remedy: match &agent.product.plugin.in_kubespray {
+                    Some(known) => format!(
+                        "{}. With Kubespray, set {}: true too, or its next run undoes that",
+                        agent.product.how_to_turn_on, known.switch
+                    ),
+                    None => agent.product.how_to_turn_on.into(),
+                },
             });
         }
         assessment.obstacles.extend_from_slice(&setup.obstacles);

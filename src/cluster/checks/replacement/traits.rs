@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::assessment::Judge;
+use super::assessment::{Judge, Replacing};
 use super::{StalePod, agents, calico};
 use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
@@ -21,6 +21,7 @@ pub fn traits(cluster: &Snapshot, nodes: &[&Node]) -> BTreeMap<String, Traits> {
         let setup = &assessment.setup;
         let traits = Traits {
             product: assessment.product.into(),
+            is_on: (assessment.replacing != Replacing::Unknown).then_some(setup.is_on),
             restart_breaks_connections: setup.restart_breaks_connections,
             healthz: setup.healthz,
             health_check_node_ports: match setup.retries_health_ports {

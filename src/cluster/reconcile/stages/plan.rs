@@ -20,9 +20,11 @@ use crate::rollout::{messages, verdict};
 
 impl Reconciler<'_> {
     pub fn plan(&mut self) -> Result<Next> {
-        let cluster = self
-            .server
-            .snapshot(&Scope::Cluster, preflight::needs(self.run.operation));
+        let mut needs = preflight::needs(self.run.operation);
+        // `verify` reads the replacement's settings only to compare them with Kubespray's.
+        needs.replacements |=
+            self.run.operation == Operation::Verify && self.members.suggest_kubespray();
+        let cluster = self.server.snapshot(&Scope::Cluster, needs);
         match cluster.and_then(|it| self.check_and_schedule(&it)) {
             // This way the run names the half-done nodes, and frees the Lease.
             Err(error) if !concerns_this_call(&error) => {
@@ -167,23 +169,6 @@ impl Reconciler<'_> {
             scheduling::check_admission(objection, findings);
         }
         Ok(())
-    }
-
-    fn check_inventory(&mut self, cluster: &Snapshot, findings: &mut Findings) {
-        let shows = self.members.show_kubespray(cluster);
-        for member in self.members.iter_mut().filter(|it| it.is_kubesprays(shows)) {
-            let (inventory, mut found) = (&member.settings.inventory, Findings::default());
-            inventory.check(self.run.operation, self.run.mode, &mut found);
-            inventory.check_overrides(&self.run.overrides, &mut found);
-            if let (Operation::Switch, Some(from), Some(to)) =
-                (self.run.operation, self.run.configured_mode, self.run.mode)
-            {
-                inventory.check_side_effects(from, to, &mut found);
-            }
-            let own = &mut member.host.spec.status.checks;
-            own.refusals.append(&mut found.refusals);
-            findings.extend(found);
-        }
     }
 
     /// A half-done node goes before any other, so a run that lacks one cannot begin.
