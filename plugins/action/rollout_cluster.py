@@ -122,6 +122,7 @@ class ActionModule(ApiAction):
             "repeated": bool(cursor.errors or cursor.lost),
             "may_retry": not (self.is_last_host and is_last_call),
             "lost": cursor.lost[0] if cursor.lost else None,
+            "lacks_serial": not self._task.get_play().serial,
             "whole_fleet": whole_fleet,
             "passed_nodes": [run_state.host(name)["spec"]["node"] for name in passed],
             "actors": int(given["actors"]),

@@ -42,6 +42,11 @@ impl Size {
     }
 }
 
+/// The most hosts that these sizes put in one batch, of `total`.
+pub fn largest(sizes: &[Size], total: usize) -> usize {
+    sizes.iter().map(|it| it.of(total)).max().unwrap_or(total)
+}
+
 pub struct Member<'a, T> {
     pub item: T,
     /// Where an earlier run left it.

@@ -107,6 +107,8 @@ pub struct Call {
     pub may_retry: bool,
     /// Why no host answered the call before this one.
     pub lost: Option<String>,
+    /// The play has no `serial`, so all of its hosts are one batch.
+    pub lacks_serial: bool,
     /// No host of the inventory's cluster is outside the play.
     pub whole_fleet: bool,
     /// In a plan that completes the fleet: the Nodes of the play's earlier batches.

@@ -132,8 +132,7 @@ pub struct Settings {
     pub overrides: Overrides,
     pub image: Option<String>,
     pub backup: bool,
-    /// Empty for the default.
-    pub serial: Vec<Size>,
+    pub serial: Option<Vec<Size>>,
     pub addresses: Vec<ProbeAddress>,
     pub node_port: Option<u16>,
     pub probe_from: Option<String>,
@@ -185,6 +184,7 @@ impl Settings {
         let (true, Ok(services), Ok(pause)) = (problems.is_empty(), services, pause) else {
             return Err(problems);
         };
+        let sizes = Vec::from_iter(list("serial").into_iter().flat_map(Size::parse));
         Ok(Self {
             node: text("node_name").unwrap_or_default().to_lowercase(),
             skipped: list("skip_checks").into_iter().map(Into::into).collect(),
@@ -192,7 +192,7 @@ impl Settings {
             overrides: overrides.unwrap_or_default(),
             image: text("image").map(Into::into),
             backup: args.flag("unproxy_backup"),
-            serial: list("serial").into_iter().flat_map(Size::parse).collect(),
+            serial: Some(sizes).filter(|it| !it.is_empty()),
             addresses: list("probe").into_iter().flat_map(address).collect(),
             node_port: Some(args.number("unproxy_probe_node_port") as u16).filter(|it| *it != 0),
             probe_from: text("probe_from").map(Into::into),
@@ -318,7 +318,7 @@ mod tests {
     #[test]
     fn values_read_as_people_give_them() {
         let serial = read("serial", json!("[1, '25%']")).unwrap();
-        assert_eq!(serial.serial, crate::rollout::batches::DEFAULT);
+        assert_eq!(serial.serial.unwrap(), crate::rollout::batches::DEFAULT);
         assert_eq!(serial.node, "node1");
         assert_eq!(read("probe", json!("")).unwrap().addresses, []);
         assert_eq!(

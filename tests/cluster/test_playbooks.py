@@ -125,7 +125,10 @@ def test_a_node_that_goes_down_after_the_check_is_left_for_later(cluster, play):
         {"import_role": {"name": REMOVE, "tasks_from": it}} for it in ("check", "batch", "finish")
     )
     tasks = [check, goes_down | {"run_once": True}, *rest]
-    own = yaml_file(cluster, {"hosts": "kube_node", "gather_facts": False, "tasks": tasks})
+    whole = {"hosts": "kube_node", "gather_facts": False, "tasks": [check, *rest]}
+    with unchanged(cluster):
+        assert "this play has no serial" in play(yaml_file(cluster, whole), fails=True)
+    own = yaml_file(cluster, whole | {"serial": "100%", "tasks": tasks})
     probe = {"unproxy_probe_node_port": NODE_PORT, "unproxy_probe_from": "control"}
     said = play(own, **probe)
     assert "[node2 -> control]" in said
@@ -230,7 +233,11 @@ def test_the_roles_work_in_a_play_of_ones_own(cluster, play):
     own = {"hosts": "kube_node", "gather_facts": False, "roles": [REMOVE]}
     with unchanged(cluster):
         said = play(yaml_file(cluster, own | {"strategy": "free"}), fails=True)
-    assert "this play's is free" in said
+        assert "this play's is free" in said
+        said = play(yaml_file(cluster, own), fails=True)
+        assert "this play has no serial, so it would change node2, node3 at once" in said
+        said = play(yaml_file(cluster, own | {"serial": 2}), fails=True, unproxy_serial=1)
+        assert "this play's serial is above the 1 of unproxy_serial" in said
     role = {"role": REMOVE, "vars": {"unproxy_context": "kubernetes-admin@kubernetes"}}
     own |= {"hosts": "kube_node:kube_control_plane", "order": "sorted", "serial": [1, 2]}
     said = play(yaml_file(cluster, own | {"roles": [role]}), unproxy_context="another")

@@ -93,7 +93,8 @@ argument_specs:
         default: true
       unproxy_serial:
         description:
-          - The sizes of the workers' batches, as in a play's C(serial). Only the playbooks use it.
+          - The sizes of the workers' batches, as in a play's C(serial). A role goes by its play's
+            C(serial), and refuses a batch that is larger than this.
           - By default one worker goes first, and then a quarter at a time. Control-plane hosts go
             last, one at a time. A restore takes all hosts at once, unless this is set.
         type: list

@@ -37,6 +37,7 @@ impl Reconciler<'_> {
         let is_reverted = self.is_reverted(&cluster);
         problems.extend(is_reverted.then(|| format!("{REVERTED}.")));
         problems.extend(self.excess_of_probes());
+        problems.extend(self.oversized_batch().map(|it| it.to_string()));
         let (own, any_moved) = self.obstacles(&cluster);
         problems.extend(own);
         if !problems.is_empty() && (any_moved || is_reverted || !self.is_urgent(&cluster)) {

@@ -55,6 +55,9 @@ impl Reconciler<'_> {
         }
         self.check_scheduling(cluster, &mut whole.findings)?;
         self.check_inventory(cluster, &mut whole.findings);
+        if self.goes_on_to_batches() {
+            whole.findings.refusals.extend(self.oversized_batch());
+        }
         whole.findings.skip(&self.members.skipped());
         whole.steps.splice(..0, self.preparations(cluster));
         apply::check_permissions(self.server, &mut whole)?;

@@ -18,11 +18,8 @@ impl Reconciler<'_> {
     pub fn prepare(&mut self) -> Result<Next> {
         self.expect_close();
         let problem = |it: &Member| it.own_tasks_problem(TaskFiles::BeforeBatch);
-        if self
-            .members
-            .in_state(State::Pending)
-            .all(|it| problem(it).is_none())
-        {
+        let is_ready = (self.members.in_state(State::Pending)).all(|it| problem(it).is_none());
+        if is_ready && self.oversized_batch().is_none() {
             let replacements = self.members.iter().any(|it| it.settings.restart_agents);
             let cluster = self.batch_snapshot(Needs {
                 replacements,
