@@ -204,7 +204,16 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
     let (cluster, mut plan) = planned(&api, &scope(&request), needs, |cluster| {
         describe(cluster, &request, "mode", report)?;
         match restores {
-            true => restore::plan(cluster, &request, &Choice { image, mode }, Names::new()),
+            true => restore::plan(
+                cluster,
+                &request,
+                &Choice {
+                    image,
+                    mode,
+                    overrides: None,
+                },
+                Names::new(),
+            ),
             false => plans::remove::plan(cluster, &request),
         }
     })?;

@@ -149,9 +149,11 @@ impl Snapshot {
 
     /// kube-proxy's release, or where its image does not tell, the API server's.
     pub fn proxy_minor(&self) -> u32 {
-        let image = self
-            .daemon_set()
-            .map(|it| it.text(&pod_spec::image_pointer(it)));
+        self.minor_of(self.daemon_set())
+    }
+
+    pub fn minor_of(&self, daemon_set: Option<&Value>) -> u32 {
+        let image = daemon_set.map(|it| it.text(&pod_spec::image_pointer(it)));
         let own = image.and_then(pod_spec::image_release);
         own.or(release(&self.version)).map_or(0, |it| it.1)
     }

@@ -46,6 +46,8 @@ pub struct Run {
     pub samples: Vec<Sample>,
     /// A starting kube-proxy is kept from deleting the other mode's rules.
     pub gapless: bool,
+    /// What was asked for and cannot be done. The run does the rest, and then fails.
+    pub unmet: Vec<String>,
     pub holds_lock: bool,
     /// The clusters whose API servers the run has tried, and whose Nodes are not its hosts.
     pub foreign_clusters: Vec<ClusterInfo>,

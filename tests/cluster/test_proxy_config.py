@@ -51,7 +51,8 @@ def test_settings_alone_are_shown_and_rolled_out(cluster, play):
     assert all(host.sh(HAS_THE_MARK) for host in cluster.nodes)
 
 
-def test_a_restore_takes_another_mode(cluster, play, remove_unchecked):
+def test_a_restore_takes_another_mode_and_other_settings(cluster, play, remove_unchecked):
     remove_unchecked()
-    play(RESTORE, unproxy_mode="nftables")
+    play(RESTORE, unproxy_mode="nftables", **OTHER_BIT)
+    assert all(host.sh(HAS_THE_MARK) for host in cluster.nodes)
     assert [synced_mode(host) for host in cluster.nodes] == ["nftables"] * 3

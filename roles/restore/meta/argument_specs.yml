@@ -18,3 +18,8 @@ argument_specs:
           - One of C(iptables), C(ipvs) and C(nftables), instead of the saved mode.
           - It applies only where kube-proxy's DaemonSet is gone. Otherwise use C(switch_mode) afterwards.
         type: str
+      unproxy_proxy_config:
+        description:
+          - Settings to merge into the saved KubeProxyConfiguration, as a mapping.
+          - They too apply only where the DaemonSet is gone.
+        type: raw

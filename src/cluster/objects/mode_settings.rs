@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Object, yaml};
 use crate::ownership::Mode;
-use crate::proxy_config::{KEY, Overrides, ProxyConfig};
+use crate::proxy_config::{KEY, Overrides, ProxyConfig, validation};
 use crate::rollout::check::{Check, Findings};
 
 const SETTINGS: [&str; 4] = [
@@ -105,6 +105,39 @@ fn warn_of_the_scheduler(config: &ProxyConfig, from: Mode, to: Mode, findings: &
         )),
         _ => {}
     }
+}
+
+/// From `Overrides::problems`. Whether there were any.
+pub fn refuse_overrides(problems: Vec<String>, findings: &mut Findings) -> bool {
+    if !problems.is_empty() {
+        let problem = format!("unproxy_proxy_config: {}", problems.join("; "));
+        findings.refuse(Check::Settings, problem, "Correct it");
+    }
+    !problems.is_empty()
+}
+
+pub fn check_values(
+    present: &ProxyConfig,
+    wanted: &ProxyConfig,
+    minor: u32,
+    findings: &mut Findings,
+) {
+    for problem in validation::new_problems(present, wanted, minor) {
+        let problem = format!("kube-proxy would not start, since {problem}");
+        findings.refuse(
+            Check::Settings,
+            problem,
+            "Correct it in unproxy_proxy_config",
+        );
+    }
+}
+
+/// What `write` writes, for `--diff`.
+pub fn describe(mode: Mode, carried: &[Carried], overrides: &Overrides) -> String {
+    let mut lines = vec![format!("mode: {mode}")];
+    lines.extend(carried.iter().map(ToString::to_string));
+    lines.extend((!overrides.is_empty()).then(|| overrides.to_string()));
+    lines.join("; ")
 }
 
 /// Only the top-level keys that change are written anew.

@@ -52,6 +52,8 @@ pub struct Plan {
     /// What later calls of the same rollout will need, so that it does not stop half-way.
     pub later_permissions: Vec<(&'static str, ObjectRef)>,
     pub findings: Findings,
+    /// What was asked for and will not be done, although that must not hold up the rest.
+    pub unmet: Vec<String>,
     pub kept: Vec<Kept>,
     /// The nodes that still have work to do once the steps are done.
     pub pending: Names,
@@ -86,6 +88,11 @@ impl Plan {
 
     pub fn changes_anything(&self) -> bool {
         self.steps.iter().any(|step| step.permission().is_some())
+    }
+
+    fn leave_unmet(&mut self, line: String) {
+        self.findings.warn(&line);
+        self.unmet.push(line);
     }
 
     /// An empty plan that starts where this one ends.

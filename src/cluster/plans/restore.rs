@@ -21,6 +21,7 @@ use crate::rollout::progress::{Event, Progress};
 pub struct Choice<'a> {
     pub image: Option<&'a str>,
     pub mode: Option<Mode>,
+    pub overrides: Option<&'a Overrides>,
 }
 
 /// The mode that comes back. A DaemonSet that still exists keeps its own: a new one in the
@@ -93,9 +94,7 @@ pub fn plan(
     if is_deleted || stay_off.is_empty() {
         enable_in_kubeadm(&mut plan, cluster)?;
     }
-    if let Some(asked) = choice.mode {
-        write_mode(&mut plan, cluster, &saved, asked, &daemon_set, &wanted)?;
-    }
+    write_config(&mut plan, cluster, &saved, choice, &daemon_set, &wanted)?;
     let written: Vec<_> = plan.steps.iter().filter_map(Step::permission).collect();
     for target in kubeadm::supporting_objects() {
         if written.iter().any(|it| it.1 == target) {
@@ -143,7 +142,7 @@ pub fn plan(
     }
     let is_nowhere = wanted.is_empty() && !chosen.is_empty();
     if is_nowhere {
-        plan.findings.warn(format!(
+        let line = format!(
             "{} selects none of {}, so no kube-proxy starts there. Look at its nodeSelector ({}), \
              its node affinity and its tolerations",
             kubeadm::daemon_set(),
@@ -153,7 +152,11 @@ pub fn plan(
                     .entries("/nodeSelector")
                     .map(|(key, value)| format!("{key}={}", value.text("")))
             ),
-        ));
+        );
+        match cluster.nodes().any(|node| runs_on(&daemon_set, node)) {
+            true => plan.findings.warn(line),
+            false => plan.leave_unmet(line),
+        }
     }
     plan.create(cluster, kubeadm::daemon_set(), daemon_set);
     let freed = those(&labelled(cluster, REMOVAL), |node| {
@@ -213,48 +216,64 @@ fn follow_upgrade(plan: &mut Plan, cluster: &Snapshot, daemon_set: &mut Value) {
 }
 
 /// Into the ConfigMap, which may have stayed for another workload.
-fn write_mode(
+fn write_config(
     plan: &mut Plan,
     cluster: &Snapshot,
     saved: &Backup,
-    asked: Mode,
+    choice: &Choice,
     daemon_set: &Value,
     nodes: &[&Node],
 ) -> Result<()> {
-    let target = kubeadm::config_map();
-    let Some(config_map) = cluster.get(&target).or(saved.get(&target)) else {
+    let (target, overrides) = (
+        kubeadm::config_map(),
+        choice.overrides.cloned().unwrap_or_default(),
+    );
+    let config_map = cluster.get(&target).or(saved.get(&target));
+    let Some(config_map) = config_map.filter(|_| choice.mode.is_some() || !overrides.is_empty())
+    else {
         return Ok(());
     };
     let config = ProxyConfig::in_config_map(config_map)?;
-    let (own, findings) = (cluster.mode_of(&config), &mut plan.findings);
-    if own == asked {
+    let own = cluster.mode_of(&config);
+    let asked = choice.mode.unwrap_or(own);
+    if own == asked && overrides.are_in(&config) {
         return Ok(());
     } else if cluster.daemon_set().is_some() {
-        findings.warn(format!(
-            "kube-proxy's DaemonSet is still there, so it comes back in {own} mode. For {asked} \
-             mode, run switch_mode afterwards"
+        plan.leave_unmet(format!(
+            "kube-proxy's DaemonSet is still there, so it comes back in {own} mode and with its own \
+             settings. For another mode or other settings, run switch_mode afterwards"
         ));
         return Ok(());
     }
+    let (minor, findings) = (cluster.minor_of(Some(daemon_set)), &mut plan.findings);
+    if mode_settings::refuse_overrides(overrides.problems(&config, minor), findings) {
+        return Ok(());
+    }
+    let merged = config.clone().with(&overrides)?;
     let image = daemon_set.text(&pod_spec::image_pointer(daemon_set));
-    version::check_mode(asked, image, &config, nodes, findings);
+    version::check_mode(asked, image, &merged, nodes, findings);
     // A restore ends an outage, so settings that conflict do not stop it.
-    let (mut noted, none) = (Findings::default(), Overrides::default());
-    let carried = mode_settings::carry(&config, own, asked, &none, &mut noted);
+    let mut noted = Findings::default();
+    let carried = mode_settings::carry(&merged, own, asked, &overrides, &mut noted);
     let conflicts = noted.refusals.into_iter().map(|it| it.problem);
     conflicts
         .chain(noted.warnings)
         .for_each(|it| findings.warn(it));
     config_source::check(cluster, daemon_set, findings);
-    let settings: String = carried.iter().map(|it| format!("; {it}")).collect();
-    let what = format!("mode: {asked}{settings}");
-    let write = move |found: &mut Value| mode_settings::write(found, asked, &carried, &none);
+    let what = mode_settings::describe(asked, &carried, &overrides);
+    let write = move |found: &mut Value| mode_settings::write(found, asked, &carried, &overrides);
+    let mut written = config_map.clone();
+    write(&mut written)?;
+    mode_settings::check_values(
+        &config,
+        &ProxyConfig::in_config_map(&written)?,
+        minor,
+        findings,
+    );
     if cluster.get(&target).is_some() {
         plan.edit(target, what, write);
     } else {
-        let mut config_map = config_map.clone();
-        write(&mut config_map)?;
-        plan.create_as(cluster, target, config_map, Some(what));
+        plan.create_as(cluster, target, written, Some(what));
     }
     Ok(())
 }

@@ -92,7 +92,9 @@ impl Reconciler<'_> {
             )
         };
         let outcome = &mut self.run.outcome;
-        outcome.messages.splice(..0, left_out.0.iter().map(line));
-        outcome.failed |= !left_out.0.is_empty();
+        let unmet = self.run.unmet.iter().map(|it| format!("NOT DONE: {it}."));
+        let lines = Vec::from_iter(left_out.0.iter().map(line).chain(unmet));
+        outcome.failed |= !lines.is_empty();
+        outcome.messages.splice(..0, lines);
     }
 }

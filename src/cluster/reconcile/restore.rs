@@ -25,10 +25,17 @@ impl Procedure for Restoration {
 
     fn aim(&self, view: View) -> Result<Aim> {
         let mode = plans::restore::mode(view.cluster, view.members.settings().mode);
+        // A config that cannot be read has had its warning, and the plan refuses a bad override.
+        let (mode, overrides) = (mode.unwrap_or_default(), &view.members.settings().overrides);
+        let saved = view.cluster.proxy_config().unwrap_or_default();
+        let saved = saved.filter(|_| view.cluster.daemon_set().is_none());
+        let merged = saved.and_then(|config| config.with(overrides).ok());
         Ok(Aim {
-            // A config that cannot be read has had its warning.
-            mode: mode.unwrap_or_default(),
-            ..Aim::default()
+            mode,
+            overrides: overrides.clone(),
+            wanted_config: merged
+                .zip(mode)
+                .map(|(config, mode)| config.with_mode(mode)),
         })
     }
 
@@ -108,6 +115,7 @@ fn plan(view: View, request: &Request, to_verify: Names) -> Result<Plan> {
     let choice = plans::restore::Choice {
         image: view.members.settings().image.as_deref(),
         mode: view.members.settings().mode,
+        overrides: Some(&view.members.settings().overrides),
     };
     plans::restore::plan(view.cluster, request, &choice, to_verify)
 }

@@ -264,10 +264,7 @@ impl Switch<'_> {
     }
 
     fn new_settings(&self) -> String {
-        let mut lines = vec![format!("mode: {}", self.interim_mode)];
-        lines.extend(self.carried.iter().map(ToString::to_string));
-        lines.extend((!self.overrides.is_empty()).then(|| self.overrides.to_string()));
-        lines.join("; ")
+        mode_settings::describe(self.interim_mode, &self.carried, &self.overrides)
     }
 
     fn interim_config_map(&self) -> Result<Value> {

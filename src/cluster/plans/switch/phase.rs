@@ -50,9 +50,7 @@ impl<'a> Switch<'a> {
             return Ok(None);
         };
         let problems = goal.overrides.problems(&config, cluster.proxy_minor());
-        if !problems.is_empty() {
-            let problem = format!("unproxy_proxy_config: {}", problems.join("; "));
-            findings.refuse(Check::Settings, problem, "Correct it");
+        if mode_settings::refuse_overrides(problems, findings) {
             return Ok(None);
         }
         let own_mode = cluster.mode_of(&config);
@@ -71,12 +69,13 @@ impl<'a> Switch<'a> {
             carried: Vec::new(),
             overrides,
             wanted: config.clone(),
-            merged: config,
+            merged: config.clone(),
         };
         if phase == Phase::Forward {
             switch.merged = switch.merged.with(&switch.overrides)?;
             switch.carried = switch.carry(&mut Findings::default());
             switch.wanted = ProxyConfig::in_config_map(&switch.interim_config_map()?)?;
+            mode_settings::check_values(&config, &switch.wanted, cluster.proxy_minor(), findings);
         }
         Ok(Some(switch))
     }

@@ -8,6 +8,7 @@ use Mode::{Iptables, Nftables};
 const IN_NFTABLES_MODE: Choice = Choice {
     image: None,
     mode: Some(Nftables),
+    overrides: None,
 };
 
 fn restored(cluster: Snapshot, choice: Choice) -> Snapshot {
@@ -51,7 +52,7 @@ fn after_an_upgrade_the_image_gets_the_clusters_release() {
     }
     let too_old = Choice {
         image: Some("kube-proxy:v1.29.4"),
-        mode: None,
+        ..Choice::default()
     };
     said(&restoral(&removed(stock()), too_old)).refuses("not supported on a cluster at v1.34");
 }
@@ -79,6 +80,38 @@ fn another_mode_is_written_with_the_old_ones_settings_also_into_a_config_map_tha
     }
 }
 
+fn with_settings(overrides: &Overrides) -> Choice<'_> {
+    Choice {
+        overrides: Some(overrides),
+        ..Choice::default()
+    }
+}
+
+#[test]
+fn other_settings_are_written_unless_kube_proxy_would_not_take_them() {
+    let gone = removed(stock());
+    for (settings, words) in [
+        (
+            json!({"clusterCidr": "10.0.0.0/8"}),
+            "the nearest is clusterCIDR",
+        ),
+        (
+            json!({"clusterCIDR": "10.0.0.0"}),
+            "would not start, since clusterCIDR",
+        ),
+    ] {
+        let goal = goal(Nftables, settings);
+        said(&restoral(&gone, with_settings(&goal.overrides))).refuses(words);
+        said(&switch(&stock(), goal)).refuses(words);
+    }
+    let sound = Overrides::new(json!({"nodePortAddresses": ["primary"]})).unwrap();
+    assert_eq!(restoral(&stock(), with_settings(&sound)).unmet.len(), 1);
+    let cluster = restored(gone, with_settings(&sound));
+    assert!(sound.are_in(&cluster.config(kubeadm::config_map())));
+    let again = restoral(&cluster, with_settings(&sound));
+    assert_eq!((diff(&again).len(), again.unmet.len()), (0, 0));
+}
+
 #[test]
 fn a_daemon_set_that_still_exists_keeps_its_mode() {
     let partly = crate::cluster::plans::remove::plan(&stock(), &request(Some(&["node1"]), &[]));
@@ -87,7 +120,7 @@ fn a_daemon_set_that_still_exists_keeps_its_mode() {
         crate::cluster::plans::restore::mode(&cluster, Some(Nftables)).unwrap(),
         Some(Iptables)
     );
-    said(&restoral(&cluster, IN_NFTABLES_MODE)).warns("comes back in iptables mode");
+    assert!(restoral(&cluster, IN_NFTABLES_MODE).unmet[0].contains("comes back in iptables mode"));
     let cluster = restored(cluster, IN_NFTABLES_MODE);
     assert_eq!(
         cluster.config(kubeadm::config_map()).named_mode,
@@ -101,6 +134,7 @@ fn a_daemon_set_that_selects_no_node_is_not_called_restored() {
     let plan = restoral(&removed(parked), Choice::default());
     said(&plan).passes().warns("non-calico=true");
     assert!(plan.outcome.contains("selects none of node1, node2, node3"));
+    assert_eq!(plan.unmet.len(), 1);
 }
 
 #[test]

@@ -45,6 +45,7 @@ impl Reconciler<'_> {
         let checked = self.procedure.check(self.view(cluster))?;
         let mut whole = checked.plan;
         self.run.gapless = checked.gapless;
+        self.run.unmet.clone_from(&whole.unmet);
         self.run.outcome.replacement = Vec::from_iter(checked.replacement);
         if checked.drops_overrides {
             self.run.overrides = Default::default();
