@@ -51,11 +51,14 @@ options:
       - V(owner) requires kube-proxy to be kubeadm's.
       - V(dependents) keeps the ConfigMap or the ServiceAccount if another workload uses it.
       - V(version) requires a restored image to fit the cluster's version.
+      - V(foreign_ipvs) requires that a kube-proxy which is restored in nftables mode can be kept
+        from flushing kube-router's IPVS services.
+      - V(hairpin) requires kube-router to let a pod reach itself through its own Service.
       - V(conntrack_limit) requires that kube-proxy's config does not raise the size of the
         conntrack table, which the nodes would lose at their next boot.
     type: list
     elements: str
-    choices: [replacement, owner, dependents, version, conntrack_limit]
+    choices: [replacement, owner, dependents, version, foreign_ipvs, hairpin, conntrack_limit]
     default: []
   backup:
     description:

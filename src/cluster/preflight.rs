@@ -4,10 +4,12 @@
 use super::checks::{Check, Findings, hazards, replacement};
 use super::objects::Node;
 use super::plans::Plan;
+use super::plans::ipvs_guard::Guard;
 use super::plans::switch::{Phase, Switch};
 use super::server::Needs;
 use super::snapshot::Snapshot;
 use crate::ownership::Mode;
+use crate::rollout::gapless::Occasion;
 use crate::rollout::operation::Operation;
 
 /// What the operation's checks read.
@@ -47,6 +49,9 @@ pub fn removal(cluster: &Snapshot, dependants: &Dependants, skipped: &[&str], pl
         return;
     }
     hazards::check(cluster, None, &mut plan.findings);
+    if dependants.may_roll_back {
+        Guard::of_a_rollback(cluster).check(Occasion::Rollback, &mut plan.findings);
+    }
     if plan.pending.is_empty() && !Check::Replacement.is_among(skipped) {
         replacement::check_for_new_nodes(cluster, &mut plan.findings);
     }

@@ -40,7 +40,8 @@ checks! {
     Version = "version", ROLES | REMOVE | SWITCH;
     Inventory = "inventory", ROLES;
     AcceptRules = "accept_rules", ROLES;
-    ForeignIpvs = "foreign_ipvs", ROLES;
+    ForeignIpvs = "foreign_ipvs", ROLES | REMOVE;
+    Hairpin = "hairpin", ROLES | REMOVE;
     Kernel = "kernel", ROLES;
     Probe = "probe", ROLES;
     HostPorts = "host_ports", ROLES;

@@ -70,6 +70,35 @@ pub fn refuse(old: Mode, obstacle: &str, remedy: &str, findings: &mut Findings) 
     );
 }
 
+/// When kube-proxy would start in nftables mode beside kube-router.
+#[derive(Clone, Copy)]
+pub enum Occasion {
+    Rollback,
+    Restore,
+}
+
+pub fn refuse_the_flush(occasion: Occasion, obstacle: &str, findings: &mut Findings) {
+    let (occasion, remedy) = match occasion {
+        Occasion::Rollback => (
+            "a rollback",
+            "Run switch_mode to iptables before the removal",
+        ),
+        Occasion::Restore => (
+            "the restore",
+            "Set unproxy_mode to iptables if its DaemonSet is gone. If kube-router does not serve \
+             anyway, skip this check",
+        ),
+    };
+    findings.refuse(
+        Check::ForeignIpvs,
+        format!(
+            "{occasion} would start kube-proxy in nftables mode, which flushes kube-router's IPVS \
+             services and so breaks the connections through them. It cannot be kept from that, since {obstacle}"
+        ),
+        remedy,
+    );
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

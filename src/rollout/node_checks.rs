@@ -57,6 +57,19 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
         (Operation::Remove, _) => {
             check_starter(facts, None, &mut findings);
             findings.extend(hazards("remove"));
+            if spec.plugin.serves_through_ipvs() && !spec.pod_hides {
+                let flushing = facts
+                    .processes
+                    .iter()
+                    .filter(|it| it.mode == Some(Mode::Nftables));
+                for obstacle in flushing.filter_map(obstacle_in_image) {
+                    gapless::refuse_the_flush(
+                        gapless::Occasion::Rollback,
+                        &obstacle,
+                        &mut findings,
+                    );
+                }
+            }
         }
         (Operation::Restore, Some(mode)) if facts.processes.is_empty() && spec.runs_kube_proxy => {
             check_start(facts, mode, &mut findings);
@@ -156,12 +169,15 @@ fn check_image(process: &Process, mode: Mode, findings: &mut Findings) {
     let Some(old) = process.mode.filter(is_hidden) else {
         return;
     };
-    let obstacle = match (&process.path, &process.programs) {
+    if let Some(obstacle) = obstacle_in_image(process) {
+        gapless::refuse(old, &obstacle, "Use an image with the usual PATH", findings);
+    }
+}
+
+fn obstacle_in_image(process: &Process) -> Option<String> {
+    match (&process.path, &process.programs) {
         (Some(path), Some(programs)) => gapless::obstacle_in_image(path, programs.values()),
         _ => Some("its process cannot be seen".into()),
-    };
-    if let Some(obstacle) = obstacle {
-        gapless::refuse(old, &obstacle, "Use an image with the usual PATH", findings);
     }
 }
 

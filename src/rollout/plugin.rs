@@ -35,6 +35,11 @@ pub struct Traits {
 }
 
 impl Traits {
+    /// See `cluster::plans::ipvs_guard`.
+    pub fn serves_through_ipvs(&self) -> bool {
+        self.product == crate::network_plugins::KUBE_ROUTER.name && self.is_on == Some(true)
+    }
+
     /// Whether the agent answers there only if it starts after kube-proxy has ended.
     pub fn needs_a_restart_for(&self, target: &Target) -> bool {
         target.kind == AddressKind::HealthCheck

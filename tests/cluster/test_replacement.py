@@ -86,10 +86,9 @@ FETCHED = {
         [
             *kube_router("--kubeconfig=/kubeconfig", "--loadbalancer-ip-range=198.51.100.0/24"),
             balanced(BALANCER, {"annotations": {"kube-router.io/service.skiplbips": ""}}),
-            annotated("turning", "kube-router.io/service.hairpin", ""),
         ],
         ["skiplbips"],
-        ["default/dns, default/special, default/web as kube-proxy does, since a pod"],
+        ["primary address"],
     ),
 }
 

@@ -157,10 +157,8 @@ def test_kube_router(mode):
         plugin = f"kube-router and {mode} mode"
         with KubeRouter(it.cluster).running():
             it.await_policy()
-            # A kube-proxy that comes back in nftables mode flushes kube-router's services.
-            if mode != "nftables":
-                # Without a restart, it does not take that port over.
-                assert "health check node port of default/edge) does not" in roll_back(it, plugin)
+            # Without a restart, it does not take that port over.
+            assert "health check node port of default/edge) does not" in roll_back(it, plugin)
             remove(it, plugin)
-            restore(it, plugin, **({"unproxy_mode": "iptables"} if mode == "nftables" else {}))
+            restore(it, plugin)
         assert not it.harm()

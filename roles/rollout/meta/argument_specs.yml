@@ -31,7 +31,8 @@ argument_specs:
       unproxy_skip_checks:
         description:
           - Checks to leave out, of C(replacement), C(owner), C(dependents), C(version),
-            C(inventory), C(accept_rules), C(foreign_ipvs), C(kernel), C(probe), C(host_ports),
+            C(inventory), C(accept_rules), C(foreign_ipvs), C(hairpin),
+            C(kernel), C(probe), C(host_ports),
             C(input_rules), C(strict_arp), C(node_local_dns), C(node_ports),
             C(service_addresses), C(service_route), C(gap), C(mode_settings),
             C(saved_rules), C(conntrack_limit), C(invalid_packets),

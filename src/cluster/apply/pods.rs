@@ -71,7 +71,18 @@ impl Executor<'_> {
     }
 
     pub(super) fn keep_pods(&self) -> Result<()> {
-        let own = self.server.get(&kubeadm::daemon_set())?.unwrap_or_default();
+        const FOR_THE_CONTROLLER: Duration = Duration::from_secs(30);
+        let start = self.server.instant();
+        // The revision of a template exists once the DaemonSet's controller has seen it.
+        let own = loop {
+            let own = self.server.get(&kubeadm::daemon_set())?.unwrap_or_default();
+            let [seen, newest] = ["/status/observedGeneration", "/metadata/generation"]
+                .map(|it| own.at(it).as_u64());
+            let is_behind = seen.is_some() && seen < newest;
+            if !is_behind || !self.pause(start, FOR_THE_CONTROLLER)? {
+                break own;
+            }
+        };
         let labels = selector(&own);
         let revisions = self.server.revisions(&labels)?;
         let pods = self.server.pods(in_system(&labels, None))?;

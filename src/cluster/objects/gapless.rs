@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{INTERIM, Object, pod_spec};
+use super::{INTERIM, KUBE_PROXY, Object, pod_spec};
+use crate::proxy_config;
 pub use crate::rollout::gapless::{FOLDER, flushes_ipvs_regardless, programs_to_hide, refuse};
 
 const VOLUME: &str = "unproxy-hidden-programs";
@@ -27,9 +28,19 @@ pub fn folder_is_taken(daemon_set: &Value) -> bool {
 
 /// Hides these and no others. With none, the DaemonSet is as it was before.
 pub fn set(daemon_set: &mut Value, programs: &[&str]) {
-    let items = programs.iter().map(|it| json!({"key": KEY, "path": it}));
+    mount(daemon_set, programs, (INTERIM, KEY));
+}
+
+/// A pod keeps this one for its life, which is harmless since no mode needs it. The file is
+/// kube-proxy's own config, so that a rollback needs no further object.
+pub fn hide_modprobe(daemon_set: &mut Value) {
+    mount(daemon_set, &["modprobe"], (KUBE_PROXY, proxy_config::KEY));
+}
+
+fn mount(daemon_set: &mut Value, programs: &[&str], (config_map, key): (&str, &str)) {
+    let items = programs.iter().map(|it| json!({"key": key, "path": it}));
     // Optional, since a pod may outlive the ConfigMap.
-    let source = json!({"name": INTERIM, "optional": true, "defaultMode": 0o755, "items": Value::from_iter(items)});
+    let source = json!({"name": config_map, "optional": true, "defaultMode": 0o755, "items": Value::from_iter(items)});
     let volume = json!({"name": VOLUME, "configMap": source});
     let mount = json!({"name": VOLUME, "mountPath": FOLDER, "readOnly": true});
     for (pointer, ours) in [

@@ -80,7 +80,7 @@ impl Rollout {
 
     /// The pods that differ from kubeadm's template only by our edits, and that template's revision.
     /// They need no restart: a pod never has the DaemonSet's node affinity, and the volume that
-    /// hides programs is empty once its ConfigMap is gone.
+    /// hides programs is empty once its ConfigMap is gone, or hides only `modprobe`.
     pub fn pods_to_keep<'a>(
         daemon_set: &Value,
         revisions: &'a [Revision],

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 
+use super::ipvs_guard::Guard;
 use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
 use crate::ansible::Kept;
 use crate::cluster::checks::{Check, config_source, dependents, owner, some_of};
@@ -69,8 +70,14 @@ fn take_off<'a>(
     });
     if !new.is_empty() {
         plan.add_affinity(cluster, REMOVAL);
-        plan.advance(cluster, REMOVAL, &new, Event::Remove);
     }
+    let is_away = |node: &&Node| cluster.progress(REMOVAL, node).is_away();
+    if (!new.is_empty() || nodes.iter().any(is_away))
+        && Guard::of_a_rollback(cluster) == Guard::Possible
+    {
+        plan.guard_ipvs(cluster);
+    }
+    plan.advance(cluster, REMOVAL, &new, Event::Remove);
     if request.wait {
         plan.wait(KUBE_PROXY, &nodes, Pods::Gone);
     }

@@ -3,17 +3,19 @@
 use anyhow::Result;
 use serde_json::Value;
 
+use super::ipvs_guard::Guard;
 use super::{Names, Plan, Pods, Request, Step, labelled, names, those};
 use crate::cluster::checks::{Check, Findings, config_source, some_of, version};
 use crate::cluster::objects::backup::Backup;
 use crate::cluster::objects::kubeadm::{self, AddonState};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{KUBE_PROXY, Node, Object, backup, mode_settings, pod_spec};
+use crate::cluster::objects::{KUBE_PROXY, Node, Object, backup, gapless, mode_settings, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 use crate::model::release;
 use crate::ownership::Mode;
 use crate::proxy_config::{Overrides, ProxyConfig};
+use crate::rollout::gapless::Occasion;
 use crate::rollout::progress::{Event, Progress};
 
 /// What the operator wants in place of what was saved.
@@ -107,7 +109,19 @@ pub fn plan(
             plan.findings.warn(warning);
         }
     }
-    if is_deleted && !stay_off.is_empty() {
+    let starts_pods =
+        (up.iter()).any(|node| is_deleted || cluster.progress(REMOVAL, node).is_away());
+    let new_mode = mode(cluster, choice.mode)
+        .unwrap_or_default()
+        .filter(|_| starts_pods);
+    let guard = Guard::of(cluster, &daemon_set, new_mode);
+    guard.check(Occasion::Restore, &mut plan.findings);
+    let is_guarded = guard == Guard::Possible;
+    if is_guarded {
+        plan.guard_ipvs(cluster);
+        gapless::hide_modprobe(&mut daemon_set);
+    }
+    if is_deleted && (is_guarded || !stay_off.is_empty()) {
         for node in those(&stay_off, |node| node.label(REMOVAL.key).is_none()) {
             let is_sound = !cluster.progress(REMOVAL, node).is_half_done();
             plan.mark(
@@ -162,21 +176,27 @@ pub fn plan(
     let freed = those(&labelled(cluster, REMOVAL), |node| {
         chosen_names.contains(node.name())
     });
-    let ends_the_rollout = stay_off.is_empty()
-        && cluster
-            .daemon_set()
-            .is_some_and(|it| REMOVAL.has_edited(it));
+    let is_edited = cluster
+        .daemon_set()
+        .is_some_and(|it| REMOVAL.has_edited(it));
+    let ends_the_rollout = stay_off.is_empty() && (is_edited || is_guarded);
+    let hides = is_guarded || cluster.daemon_set().is_some_and(gapless::is_in);
     // Without our node affinity the labels no longer show a half-done node, so a caller that verifies
-    // marks them first. For any other our node affinity goes first, and the pods start from the final template.
-    if ends_the_rollout && plan.to_verify.is_empty() {
+    // marks them first. For any other our node affinity goes first, and the pods start from the final template,
+    // unless they need what ours hides.
+    let pods_go_first = hides || !plan.to_verify.is_empty();
+    if ends_the_rollout && !pods_go_first {
         plan.remove_affinity(REMOVAL);
     }
     plan.advance(cluster, REMOVAL, &freed, Event::Return);
     plan.clear_void_labels(cluster, REMOVAL);
-    if request.wait {
+    if request.wait || is_guarded && ends_the_rollout {
         plan.wait(KUBE_PROXY, &up, Pods::Ready);
     }
-    if ends_the_rollout && !plan.to_verify.is_empty() {
+    if ends_the_rollout && pods_go_first {
+        if hides {
+            plan.restore_the_template();
+        }
         plan.remove_affinity(REMOVAL);
     }
     plan.outcome = match stay_off.is_empty() {

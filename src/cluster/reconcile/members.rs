@@ -71,6 +71,12 @@ impl Members {
         names
     }
 
+    /// Its DaemonSet may be outside kube-system, where a batch does not look unless asked to.
+    pub fn have_a_replacement_in_ipvs(&self) -> bool {
+        self.iter()
+            .any(|it| it.host.spec.plugin.serves_through_ipvs())
+    }
+
     pub fn longest(&self, duration: impl Fn(&Settings) -> Duration) -> Duration {
         let each = self.iter().map(|it| duration(&it.settings));
         each.max().unwrap_or_default()

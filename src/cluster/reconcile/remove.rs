@@ -60,7 +60,7 @@ impl Procedure for Removal {
         let mut batch = members.in_state(State::Pending);
         Needs {
             replacements: batch.any(|it| it.settings.checks(Check::Replacement)),
-            hazards: false,
+            hazards: members.have_a_replacement_in_ipvs(),
         }
     }
 

@@ -5,12 +5,14 @@
 
 use anyhow::Result;
 
+use super::members::Members;
 use super::procedure::{Aim, Checked, Procedure, View, Words};
 use super::{Member, half_done};
 use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::plans::{self, Names, Plan, Request, labelled, names, those};
 use crate::cluster::preflight;
+use crate::cluster::server::Needs;
 use crate::rollout::lifecycle::State;
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::Run;
@@ -71,6 +73,13 @@ impl Procedure for Restoration {
             goes_back: true,
             ..Checked::default()
         })
+    }
+
+    fn batch_needs(&self, members: &Members) -> Needs {
+        Needs {
+            hazards: members.have_a_replacement_in_ipvs(),
+            ..Needs::default()
+        }
     }
 
     fn begin(&self, view: View, nodes: &[&Node]) -> Result<Plan> {

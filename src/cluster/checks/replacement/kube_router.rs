@@ -1,11 +1,12 @@
 //! kube-router's service proxy. It has flags only.
 
 use super::omission::{Affected, Effect, Omission, ranges};
-use super::{Agent, Findings, Product, Setup};
+use super::{Agent, Check, Findings, Product, Setup};
 use crate::cluster::checks::program::Unreadable;
 use crate::cluster::objects::Node;
 use crate::network_plugins::KUBE_ROUTER;
 use crate::ownership::Mode;
+use crate::rollout::listed;
 
 const HAIRPIN: &str = "kube-router.io/service.hairpin";
 const SKIPS_BALANCER: &str = "kube-router.io/service.skiplbips";
@@ -18,10 +19,8 @@ pub const PRODUCT: Product = Product {
     config_maps: |_| Vec::new(),
     setup,
     varies_by_node: false,
-    check_change: |agent, from, to, findings| {
-        warn_of_a_flush(agent, from.filter(|_| to.is_none()), "a rollback", findings);
-    },
-    check_restore: |agent, _, mode, findings| warn_of_a_flush(agent, mode, "the restore", findings),
+    check_change: check_hairpin,
+    check_restore: |_, _, _, _| {},
     how_to_turn_on: "Start it with --run-service-proxy=true",
     how_to_route: "Give kube-router a --kubeconfig or --master with the API server's own address",
 };
@@ -75,11 +74,6 @@ fn setup(agent: &Agent, _: &Node) -> Result<Setup, Unreadable> {
         !is_on("nodeport-bindon-all-ip"),
         on_one_address.with(Effect::Doubtful),
     );
-    let no_hairpin = Affected::OfPodsWithout(HAIRPIN).since(
-        "a pod gets no answer when its own Service sends it to itself",
-        "Set --hairpin-mode, or annotate those that need it with kube-router.io/service.hairpin",
-    );
-    setup.omit_if(!is_on("hairpin-mode"), no_hairpin.with(Effect::Doubtful));
     let flag = |name| program.flag(name).filter(|value| !value.is_empty());
     let route = match (flag("master"), flag("kubeconfig")) {
         (Some(server), _) => agent.routes().by_url(&server),
@@ -90,13 +84,25 @@ fn setup(agent: &Agent, _: &Node) -> Result<Setup, Unreadable> {
     Ok(setup)
 }
 
-/// `occasion` starts kube-proxy in that mode.
-fn warn_of_a_flush(agent: &Agent, mode: Option<Mode>, occasion: &str, findings: &mut Findings) {
-    if mode == Some(Mode::Nftables) && agent.nodes().any(|node| agent.is_on(node)) {
-        findings.warn(format!(
-            "{occasion} starts kube-proxy in nftables mode, which flushes kube-router's IPVS \
-             services. That breaks the connections through them, and new ones fail until \
-             kube-proxy has written its rules. In iptables mode it flushes nothing."
-        ));
+pub fn serves(agent: &Agent) -> bool {
+    agent.is(&PRODUCT) && agent.program.switch("run-service-proxy") != Some(false)
+}
+
+/// kube-proxy's rules come first, so this shows only once they are gone.
+fn check_hairpin(agent: &Agent, _: Option<Mode>, to: Option<Mode>, findings: &mut Findings) {
+    if to.is_some() || !serves(agent) || agent.program.switch("hairpin-mode") == Some(true) {
+        return;
+    }
+    let lacking = agent
+        .cluster
+        .proxied()
+        .filter(|it| it.annotation(HAIRPIN).is_none());
+    let of_pods = lacking.filter(|it| !it.spec.selector.is_empty());
+    if let Some(names) = listed(of_pods.map(|it| it.full_name())) {
+        findings.refuse(
+            Check::Hairpin,
+            format!("with kube-router, a pod of {names} would get no answer when its own Service sends it to itself"),
+            format!("Start kube-router with --hairpin-mode. Or annotate the Services that need it with {HAIRPIN}, and skip this check"),
+        );
     }
 }

@@ -181,6 +181,10 @@ pub fn singles_out(cluster: &Snapshot, service: &Service) -> bool {
     })
 }
 
+pub fn serves_through_ipvs(cluster: &Snapshot) -> bool {
+    agents(cluster).any(|it| kube_router::serves(&it))
+}
+
 /// What a change would do to the network plugin. `to` is the new mode, or `None` for a removal.
 pub fn hazards(cluster: &Snapshot, from: Option<Mode>, to: Option<Mode>, findings: &mut Findings) {
     for agent in agents(cluster).filter(|_| cluster.daemon_set().is_some()) {

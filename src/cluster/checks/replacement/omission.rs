@@ -7,8 +7,6 @@ use ipnet::IpNet;
 use crate::cluster::objects::Service;
 use crate::cluster::objects::service::Transport;
 
-const API_SERVICE: &str = "default/kubernetes";
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Omission {
     pub services: Affected,
@@ -67,8 +65,6 @@ pub enum Affected {
     NodePortOutside(u16, u16),
     /// kube-proxy lets only some sources reach one of their balancers' addresses.
     SourceRanges,
-    /// Pods may be behind them, and they lack the annotation.
-    OfPodsWithout(&'static str),
 }
 
 impl Affected {
@@ -144,9 +140,6 @@ impl Affected {
                         .filter(|range| range.addr().is_ipv4() == address.is_ipv4());
                     own.map(IpNet::prefix_len).min() > Some(0)
                 })
-            }
-            Self::OfPodsWithout(key) => {
-                service.annotation(key).is_none() && service.full_name() != API_SERVICE
             }
         }
     }

@@ -2,6 +2,7 @@
 //! backup. All others are stand-ins with the fields that the checks read.
 
 mod hazards;
+mod ipvs_guard;
 mod owner;
 mod remove;
 mod restore;

@@ -116,16 +116,20 @@ fn felixs_backend_is_told_of_when_kube_proxys_table_comes_or_goes() {
 }
 
 #[test]
-fn the_flush_of_kube_routers_services_is_told_of() {
-    let (flush, router) = ("flushes kube-router's", || kube_router("latest", &[]));
-    changed(router(), Nftables, None).passes().warns(flush);
-    restored(router(), Nftables).passes().warns(flush);
-    restored(router(), Ipvs).omits(flush);
-    restored(
-        kube_router("latest", &["--run-service-proxy=false"]),
-        Nftables,
+fn kube_router_must_let_a_pod_reach_itself() {
+    let of_pods = || service("special", json!({"selector": {"app": "web"}}));
+    let router = |flags, service| with(kube_router("latest", flags), [service]);
+    changed(router(&[], of_pods()), Iptables, None).refuses("a pod of default/special would");
+    changed(router(&[], of_pods()), Iptables, Some(Nftables)).passes();
+    changed(router(&["--hairpin-mode"], of_pods()), Iptables, None).passes();
+    changed(
+        router(&["--run-service-proxy=false"], of_pods()),
+        Iptables,
+        None,
     )
-    .omits(flush);
+    .passes();
+    let own = annotated(of_pods(), "kube-router.io/service.hairpin", "");
+    changed(router(&[], own), Iptables, None).passes();
 }
 
 #[test]

@@ -240,15 +240,6 @@ fn source_ranges_that_kube_proxy_enforces_must_stay_enforced() {
 }
 
 #[test]
-fn kube_router_without_hairpin_is_warned_of() {
-    let own = annotated(special(json!({})), "kube-router.io/service.hairpin", "");
-    checked(with(kube_router("latest", &[]), [own]))
-        .passes()
-        .warns("may not serve default/dns as");
-    checked(kube_router("latest", &["--hairpin-mode"])).omits("hairpin");
-}
-
-#[test]
 fn health_check_node_ports_are_warned_of_while_kube_proxy_holds_them() {
     let objects = with(calico(json!({})), [with_health_check()]);
     checked(objects.clone())
