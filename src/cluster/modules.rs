@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::api::Api;
 use super::apply::{Executor, check_permissions};
-use super::checks::{Check, Findings, conntrack_limit, some_of};
+use super::checks::{Check, Findings, config_source, conntrack_limit, some_of};
 use super::fetch::Scope;
 use super::locking::{self, Lock};
 use super::objects::lease::Claim;
@@ -274,7 +274,7 @@ pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
     })?;
     if let Some(switch) = Switch::to(goal, &cluster, &mut Findings::default())? {
         if switch.phase == Phase::Forward {
-            report_shared_ranges(Some(switch.wanted_config()), report);
+            report_shared_ranges(&cluster, Some(switch.wanted_config()), report);
         }
         preflight::switch(&cluster, &switch, &mut plan);
         switch.check_plain_restart(&mut plan);
@@ -344,7 +344,7 @@ fn describe(
         None
     });
     report.set(mode_key, config.as_ref().map(|it| cluster.mode_of(it)));
-    report_shared_ranges(config.as_ref(), report);
+    report_shared_ranges(cluster, config.as_ref(), report);
 
     report.set("api_service", cluster.api_address()?);
     let address_of = |name: &&str| {
@@ -359,11 +359,12 @@ fn describe(
     Ok(())
 }
 
-fn report_shared_ranges(config: Option<&ProxyConfig>, report: &mut Report) {
+fn report_shared_ranges(cluster: &Snapshot, config: Option<&ProxyConfig>, report: &mut Report) {
     let ranges = config.iter().flat_map(|it| &it.excluded.0);
+    let on_flags = config_source::ranges_on_flags(cluster);
     report.set(
         "shared_cidrs",
-        ranges.map(ToString::to_string).collect::<Vec<_>>(),
+        Vec::from_iter(ranges.map(ToString::to_string).chain(on_flags)),
     );
 }
 

@@ -183,12 +183,12 @@ def test_an_agent_older_than_its_configuration_is_refused_until_it_restarts(clus
     assert remove(_ansible_check_mode=True)["refusals"] == []
 
 
-def test_a_replacement_that_a_new_node_would_lack_is_warned_of(cluster, remove, play):
+def test_a_replacement_that_a_new_node_would_lack_is_refused(cluster, remove, play):
     known = {"key": "kubernetes.io/hostname", "operator": "Exists"}
     picked = cilium_node_config("known", "true", {"matchExpressions": [known]})
     cluster.install([picked, *cilium("false")])
-    assert "turned on node by node" in str(remove(_ansible_check_mode=True)["warnings"])
-    assert "turned on node by node" in play("unproxy.kube.remove", "--check")
+    assert "turned on node by node" in str(remove(_ansible_check_mode=True)["refusals"])
+    assert "turned on node by node" in play("unproxy.kube.remove", "--check", fails=True)
 
 
 def test_an_agent_older_than_its_nodes_label_is_refused(cluster, remove):

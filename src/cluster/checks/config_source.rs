@@ -36,18 +36,13 @@ pub fn check(cluster: &Snapshot, daemon_set: &Value, findings: &mut Findings) ->
     false
 }
 
-/// A purge gets the ranges that kube-proxy shares from the ConfigMap.
-pub fn check_removal(cluster: &Snapshot, findings: &mut Findings) {
-    let Some(proxy) = cluster.daemon_set().map(|it| program(cluster, it)) else {
-        return;
-    };
-    let ranges = proxy.list("ipvs-exclude-cidrs").join(",");
-    if proxy.flag("config").is_none() && !ranges.is_empty() {
-        findings.warn(format!(
-            "kube-proxy runs on flags, and shares {ranges} with another balancer. Give the purge \
-             those ranges in shared_cidrs (unproxy_shared_cidrs in the roles)"
-        ));
-    }
+/// The ranges that a kube-proxy without a config file shares with another balancer, or did.
+pub fn ranges_on_flags(cluster: &Snapshot) -> Vec<String> {
+    let saved = cluster.backup().unwrap_or_default();
+    let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
+    let proxy = daemon_set.map(|it| program(cluster, it));
+    let on_flags = proxy.filter(|it| it.flag("config").is_none());
+    on_flags.map_or(Vec::new(), |it| it.list("ipvs-exclude-cidrs"))
 }
 
 fn program<'a>(cluster: &'a Snapshot, daemon_set: &'a Value) -> Program<'a> {

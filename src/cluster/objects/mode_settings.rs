@@ -81,23 +81,34 @@ pub fn carry(
                 format!("kube-proxy's ConfigMap has {old} but {new}, and {to} mode reads only the second"),
                 format!("Set {}.{key} in unproxy_proxy_config to the value that you want", new.section),
             ),
+            // Pods would see other source addresses, and their NetworkPolicies go by those.
+            (None, _) if key.starts_with("masquerade") => findings.refuse(
+                Check::ModeSettings,
+                format!("{new} in kube-proxy's ConfigMap would take effect in {to} mode; {from} mode has the default"),
+                format!("Set {}.{key} in unproxy_proxy_config to the value that you want", new.section),
+            ),
             (None, _) => findings.warn(format!(
                 "{new} in kube-proxy's ConfigMap takes effect in {to} mode; {from} mode has the default"
             )),
         }
     }
-    warn_of_the_scheduler(config, from, to, findings);
+    check_scheduler(config, from, to, findings);
     carried
 }
 
 /// The other modes pick an endpoint at random, which round robin is much like.
-fn warn_of_the_scheduler(config: &ProxyConfig, from: Mode, to: Mode, findings: &mut Findings) {
+fn check_scheduler(config: &ProxyConfig, from: Mode, to: Mode, findings: &mut Findings) {
     match (config.setting("/ipvs/scheduler").text(""), from, to) {
         _ if from == to => {}
         ("" | "rr", ..) => {}
+        (name @ ("sh" | "mh"), Mode::Ipvs, _) => findings.refuse(
+            Check::ModeSettings,
+            format!("ipvs.scheduler is {name}, which keeps each client on one endpoint, but {to} mode picks one at random"),
+            "Give the Services that rely on that sessionAffinity: ClientIP. Then set ipvs.scheduler \
+             to rr in unproxy_proxy_config",
+        ),
         (name, Mode::Ipvs, _) => findings.warn(format!(
-            "ipvs.scheduler is {name}, but {to} mode picks an endpoint at random. Where a client \
-             must keep its endpoint, give the Service sessionAffinity: ClientIP"
+            "ipvs.scheduler is {name}, but {to} mode picks an endpoint at random"
         )),
         (name, _, Mode::Ipvs) => findings.warn(format!(
             "ipvs.scheduler: {name} in kube-proxy's ConfigMap takes effect in ipvs mode; {from} \
@@ -231,10 +242,12 @@ mod tests {
                 Nftables,
                 "nftables: {masqueradeAll: true}",
                 "",
-                0,
                 1,
+                0,
             ),
-            (Ipvs, Nftables, "ipvs: {scheduler: sh}", "", 0, 1),
+            (Iptables, Nftables, "nftables: {syncPeriod: 1m}", "", 0, 1),
+            (Ipvs, Nftables, "ipvs: {scheduler: sh}", "", 1, 0),
+            (Ipvs, Nftables, "ipvs: {scheduler: lc}", "", 0, 1),
             (Ipvs, Nftables, "ipvs: {scheduler: rr}", "", 0, 0),
             (Iptables, Ipvs, "ipvs: {scheduler: lc}", "", 0, 1),
             (Iptables, Nftables, "ipvs: {scheduler: lc}", "", 0, 0),

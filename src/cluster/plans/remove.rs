@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::ipvs_guard::Guard;
 use super::{Plan, Pods, Request, Step, labelled, names, those, unfinished};
 use crate::ansible::Kept;
-use crate::cluster::checks::{Check, config_source, dependents, owner, some_of};
+use crate::cluster::checks::{Check, dependents, owner, some_of};
 use crate::cluster::objects::backup::{self, Backup};
 use crate::cluster::objects::kubeadm::{self, AddonState};
 use crate::cluster::objects::rollout::REMOVAL;
@@ -19,7 +19,6 @@ pub fn plan(cluster: &Snapshot, request: &Request) -> Result<Plan> {
     let mut plan = Plan::default();
     let chosen = plan.chosen(cluster, request);
     owner::check(cluster, None, &mut plan.findings);
-    config_source::check_removal(cluster, &mut plan.findings);
     plan.refuse_during_a_switch(cluster);
     let mut ending = Plan::default();
     delete_objects(&mut ending, cluster, request)?;

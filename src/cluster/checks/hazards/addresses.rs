@@ -75,10 +75,15 @@ fn check_control_plane(cluster: &Snapshot, findings: &mut Findings) {
         certified.contains(&address).then(|| address.to_string())
     });
     if endpoints.is_empty() && !suspects.is_empty() {
-        findings.warn(format!(
+        let problem = format!(
             "a Service has an address that the API server's certificate names: {suspects}. If the \
-             nodes reach the API server there, IPVS mode cuts them off. {REMEDY}"
-        ));
+             nodes reach the API server there, IPVS mode cuts them off"
+        );
+        findings.refuse(
+            Check::ServiceAddresses,
+            problem,
+            format!("{REMEDY}. If they do not, skip this check"),
+        );
     }
 }
 
@@ -108,10 +113,12 @@ fn check_cloud_balancers(cluster: &Snapshot, findings: &mut Findings) {
         is_balancers(service, address).then(|| address.to_string())
     });
     if is_in_a_cloud && !suspects.is_empty() && !balancers::has_own(cluster) {
-        findings.warn(format!(
+        let problem = format!(
             "in IPVS mode the nodes take their load balancers' addresses as their own, and drop \
-             what a balancer sends from there, such as its health checks: {suspects}. Ask whether \
-             yours does that. If so: {REMEDY}"
-        ));
+             what a balancer sends from there, such as its health checks: {suspects}"
+        );
+        let remedy =
+            format!("{REMEDY}. If your balancers send nothing from there, skip this check");
+        findings.refuse(Check::ServiceAddresses, problem, remedy);
     }
 }

@@ -156,9 +156,11 @@ pub fn check_for_new_nodes(cluster: &Snapshot, findings: &mut Findings) {
             .is_some_and(|found| found.replacing == Replacing::Yes)
     };
     if !is_on(&newcomer) && cluster.nodes().any(is_on) {
-        findings.warn(
-            "the replacement is turned on node by node, so a node that joins has no Services \
-             until it gets the same setting. Turn it on for the whole cluster.",
+        findings.refuse(
+            CHECK,
+            "the replacement is turned on node by node, so a node that joins would have no \
+             Services until it gets the same setting",
+            "Turn it on for the whole cluster before the last node loses kube-proxy",
         );
     }
 }

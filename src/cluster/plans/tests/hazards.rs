@@ -117,7 +117,7 @@ fn what_ipvs_would_break_is_refused() {
 }
 
 #[test]
-fn what_ipvs_might_break_is_warned_of() {
+fn an_address_that_the_nodes_may_need_is_refused_too() {
     let in_a_cloud = |cluster: Snapshot| {
         cluster.with(
             NODE,
@@ -146,10 +146,8 @@ fn what_ipvs_might_break_is_warned_of() {
             exposing(by_name(), "192.0.2.101", 443),
         ),
     ] {
-        said(&switch(&harmful, Ipvs))
-            .passes()
-            .warns("default/special");
-        said(&switch(&harmless, Ipvs)).omits("default/special");
+        said(&switch(&harmful, Ipvs)).refuses("default/special");
+        said(&switch(&harmless, Ipvs)).passes();
     }
 }
 

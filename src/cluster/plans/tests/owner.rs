@@ -301,7 +301,8 @@ fn a_switch_is_refused_where_kube_proxy_does_not_read_the_config_map() {
         .passes()
         .warns("an init container writes");
     let on_flags = running("--ipvs-exclude-cidrs=192.0.2.0/24", etc, json!({}));
-    said(&removal(&on_flags))
-        .passes()
-        .warns("shares 192.0.2.0/24");
+    for cluster in [on_flags.clone(), removed(on_flags)] {
+        let shared = crate::cluster::checks::config_source::ranges_on_flags(&cluster);
+        assert_eq!(shared, ["192.0.2.0/24"]);
+    }
 }

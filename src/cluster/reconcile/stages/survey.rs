@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::cluster::checks::scheduling;
+use crate::cluster::checks::{config_source, scheduling};
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{NAMESPACE, kubeadm};
 use crate::cluster::plans::Names;
@@ -47,6 +47,7 @@ impl Reconciler<'_> {
         }
         (self.run.mode, self.run.overrides) = (aim.mode, aim.overrides);
         self.run.wanted_config = aim.wanted_config;
+        (self.run.shared_cidrs).extend(config_source::ranges_on_flags(&cluster));
         self.update_specs(&cluster)?;
         for member in self.members.iter_mut() {
             if member.node(&cluster).is_some_and(|it| !it.is_ready()) {

@@ -216,13 +216,13 @@ fn an_agent_older_than_its_settings_is_refused_or_restarted() {
 }
 
 #[test]
-fn a_replacement_that_a_new_node_would_lack_is_warned_of() {
+fn a_replacement_that_a_new_node_would_lack_is_refused() {
     let known =
         json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
     let said = |selector| {
         let picked = cilium_node_config("picked", "true", selector);
         found(|it| check_for_new_nodes(&cluster(with(Cilium::off().objects(), [picked])), it))
     };
-    said(known).warns("turned on node by node");
+    said(known).refuses("turned on node by node");
     said(json!({})).omits("node by node");
 }
