@@ -111,6 +111,21 @@ def test_a_lean_inventory_is_known_by_kubeadms_settings(cluster, play):
     play(*switch, unproxy_kubespray=False)
 
 
+def test_the_inventory_must_keep_the_replacement_on(cluster, play):
+    cluster.install_replacement()
+    removed = {"kube_network_plugin": "cilium", "kube_proxy_remove": True}
+    said = play(REMOVE, "--check", "--limit=node2", fails=True, **removed)
+    assert (refusals(said), "Set cilium_kube_proxy_replacement: true" in said) == (
+        {"inventory"},
+        True,
+    )
+    overridden = CILIUM | {"cilium_extra_values": {"kubeProxyReplacement": False, "key": "secret"}}
+    for playbook in ("unproxy.kube.audit", "unproxy.kube.verify"):
+        said = play(playbook, "--limit=node2", "-vvv", **overridden)
+        assert "would turn that off. Set cilium_extra_values.kubeProxyReplacement: true" in said
+        assert '"secret"' not in said
+
+
 @pytest.fixture
 def controller(cluster, tmp_path):
     """It reaches the nodes' sshd only through the one on `control`, which is the bastion."""

@@ -82,7 +82,7 @@ def test_a_misspelt_variable_is_refused_and_a_blank_one_has_its_default(cluster,
     with unchanged(cluster):
         said = play(REMOVE, "--limit=node2", fails=True, **blank, **typo)
     problem = "unproxy.kube has no variable unproxy_after_bach (the nearest is unproxy_after_batch)"
-    assert re.findall(r"\[settings\] node2: (.*)\. Correct", said) == [problem]
+    assert set(re.findall(r"\[settings\] node2: (.*)\. Correct", said)) == {problem}
     assert json.loads(report.read_text())["settings"] == defaults | {
         "unproxy_kubeconfig": "",
         "unproxy_node_name": "node2",

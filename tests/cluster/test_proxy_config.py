@@ -5,8 +5,9 @@ import json
 import yaml
 
 from lab import tools
-from lab.baseline import CONFIG_MAP, marks, objects, unchanged
+from lab.baseline import CONFIG_MAP, DAEMON_SET, marks, objects, unchanged
 from lab.node_state import synced_mode
+from lab.replacements import kube_router
 from lab.runs import RESTORE, SWITCH, yaml_file
 
 HAS_THE_MARK = "(iptables-nft-save; iptables-legacy-save; nft list ruleset) | grep -E '0x0*2000'"
@@ -55,4 +56,17 @@ def test_a_restore_takes_another_mode_and_other_settings(cluster, play, remove_u
     remove_unchecked()
     play(RESTORE, unproxy_mode="nftables", **OTHER_BIT)
     assert all(host.sh(HAS_THE_MARK) for host in cluster.nodes)
+    assert [synced_mode(host) for host in cluster.nodes] == ["nftables"] * 3
+
+
+def test_a_restore_beside_kube_router_keeps_the_pods_that_lack_modprobe(
+    start, cluster, play, remove_unchecked
+):
+    """A pod that replaced them would flush IPVS. kube-router is a stand-in, and the trials have the real one."""
+    cluster.install(kube_router("--kubeconfig=/kubeconfig"))
+    remove_unchecked()
+    play(RESTORE, unproxy_mode="nftables")
+    cluster.await_rollout("kube-proxy")
+    assert (objects(cluster)[DAEMON_SET], marks(cluster)) == (start.objects[DAEMON_SET], {})
+    assert ["modprobe" in json.dumps(it["spec"]) for it in cluster.pods().values()] == [True] * 3
     assert [synced_mode(host) for host in cluster.nodes] == ["nftables"] * 3

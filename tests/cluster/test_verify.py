@@ -230,3 +230,34 @@ def test_the_playbook_rehearse_has_a_row_for_each_node_and_removes_nothing(clust
     assert re.search("node1 +passed", said)
     assert re.search("node2 +failed +4 probes would fail", said)
     assert re.search("node3 +not rehearsed +the chain services of the table stand-in may", said)
+
+
+def test_verify_excuses_a_network_policy_and_not_a_dead_kind_of_address(cluster, play):
+    """A filter stands in for the policy: only node1 reaches the Service `guarded`."""
+    node1, node2, node3 = cluster.nodes
+    guarded = ("10.96.0.70", 80)
+    spec = {"clusterIP": guarded[0], "ports": [{"port": 80}]}
+    subsets = [{"addresses": [{"ip": ADDRESS}], "ports": [{"port": traffic.BACKEND_PORT}]}]
+    objects = [
+        manifest("v1", "Service", "guarded", "kube-public", spec=spec),
+        manifest("v1", "Endpoints", "guarded", "kube-public", subsets=subsets),
+        manifest("networking.k8s.io/v1", "NetworkPolicy", "all", "kube-public", spec={}),
+    ]
+    drop = f"type filter hook output priority -300; ip daddr {guarded[0]} drop;"
+    cluster.install(objects)
+    try:
+        for host in (node2, node3):
+            host.run("nft", f"table ip guard {{ chain out {{ {drop} }}; }}")
+        eventually("it answers", lambda: traffic.answers(node1, guarded))
+        no_ipv6 = "type filter hook output priority -300; ip6 daddr fd00:96::/64 drop;"
+        node3.run("nft", f"table ip6 guard {{ chain out {{ {no_ipv6} }}; }}")
+        said, _ = play("verify", "--limit=node1,node2", fails=False)
+        assert re.search(r"guarded\) does not answer from the host .* by a network policy", said)
+        _, nodes = play("verify", "--limit=node3", fails=True)
+    finally:
+        cluster.uninstall(objects)
+        node3.run("nft", "delete table ip6 guard", check=False)
+        for host in (node2, node3):
+            host.run("nft", "delete table ip guard", check=False)
+    (problem,) = nodes["node3"]["problems"]
+    assert re.search(r"fd00:96::80.* although the same pods answer at another address", problem)
