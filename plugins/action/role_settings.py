@@ -17,7 +17,7 @@ class ActionModule(TextAction):
     _requires_connection = False
 
     def act(self, task_vars: dict[str, Any]) -> Result:
-        if problems := variables.misspelt(task_vars):
+        if problems := variables.problems(self, task_vars):
             raise AnsibleActionFail(f"[settings] {'; '.join(problems)}. Nothing was changed.")
         values = variables.read(self, NAMES, task_vars)
         return {"changed": False} | {name.removeprefix("unproxy_"): values[name] for name in NAMES}

@@ -36,7 +36,7 @@ class ActionModule(TextAction):
         name = task_vars["inventory_hostname"]
         given = variables.read(self, variables.defaults_of(self._task.args["operation"]), task_vars)
         short = {key.removeprefix("unproxy_"): it for key, it in given.items()}
-        problems = [*variables.misspelt(task_vars), *report_file.problems(short["report"])]
+        problems = [*variables.problems(self, task_vars), *report_file.problems(short["report"])]
         if (peer := short["probe_from"]) and peer not in task_vars["hostvars"]:
             problems.append(f"unproxy_probe_from: the inventory has no host {peer}")
         task_files: dict[str, list[str]] = {which: [] for which in TASK_FILES}

@@ -4,11 +4,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ansible import context
+from ansible.errors import AnsibleError
 from ansible.module_utils.common.yaml import yaml_load
+from ansible.parsing.dataloader import DataLoader
 from ansible.plugins.action import ActionBase
 
 SET_BY_US = ("unproxy_audit_result", "unproxy_batch_outcome")
@@ -51,6 +55,27 @@ def without_blanks(values: dict[str, Any]) -> dict[str, Any]:
 
 def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def problems(action: ActionBase, task_vars: dict[str, Any]) -> list[str]:
+    """The variables that the operator has set, and that would have no effect."""
+    return [*misspelt(task_vars), *_unread(action._loader, task_vars)]
+
+
+def _unread(loader: DataLoader, task_vars: dict[str, Any]) -> Iterator[str]:
+    """For an imported playbook, Ansible does not read the variables beside the importing one."""
+    host = task_vars["inventory_hostname"]
+    owners = [("group_vars", it) for it in ("all", *task_vars["group_names"])]
+    folders = {Path(it).absolute().parent for it in context.CLIARGS["args"] if Path(it).is_file()}
+    for folder, (kind, owner) in itertools.product(folders, [*owners, ("host_vars", host)]):
+        for file in loader.find_vars_files(str(folder / kind), owner):
+            try:
+                names = loader.load_from_file(file)
+            except AnsibleError:
+                continue
+            for name in names if isinstance(names, dict) else ():
+                if str(name).startswith("unproxy_") and name not in task_vars["hostvars"][host]:
+                    yield f"Ansible does not read {name} from {file}, so set it in the inventory"
 
 
 def misspelt(names: Iterable[str]) -> list[str]:

@@ -62,7 +62,7 @@ def test_a_restore_takes_another_mode_and_other_settings(cluster, play, remove_u
 def test_a_restore_beside_kube_router_keeps_the_pods_that_lack_modprobe(
     start, cluster, play, remove_unchecked
 ):
-    """A pod that replaced them would flush IPVS. kube-router is a stand-in, and the trials have the real one."""
+    """A pod that replaced them would flush IPVS. kube-router is a stand-in."""
     cluster.install(kube_router("--kubeconfig=/kubeconfig"))
     remove_unchecked()
     play(RESTORE, unproxy_mode="nftables")

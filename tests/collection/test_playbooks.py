@@ -102,6 +102,15 @@ def test_a_misspelt_variable_is_refused_and_a_blank_one_has_its_default(lab, nod
     assert "iptables-nft filter KUBE-FIREWALL -" not in nodes.firewall(node)
 
 
+def test_a_variable_that_ansible_would_not_read_is_refused(lab, node, ansible):
+    (lab.folder / "own/group_vars").mkdir(parents=True)
+    (lab.folder / "own/group_vars/kube_node.yml").write_text("unproxy_exclude_cidrs: [192.0.2.1]")
+    (lab.folder / "own/reset.yml").write_text("- import_playbook: unproxy.kube.reset")
+    said = ansible("ansible-playbook", "own/reset.yml", status=2)
+    assert "Ansible does not read unproxy_exclude_cidrs from" in said
+    assert nodes.kube_proxy_state(node)
+
+
 def test_kubesprays_group_variables_reach_the_modules(lab, node, ansible):
     """Bad values, since the module names each one before it changes anything."""
     names = ["kube_vip_address", "kube_service_addresses", "kube_service_addresses_ipv6"]
