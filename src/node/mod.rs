@@ -25,6 +25,7 @@ pub mod purge;
 mod records;
 mod retry;
 mod saved;
+mod sysctls;
 pub mod task;
 pub mod traffic;
 pub mod way_to_the_api;

@@ -11,6 +11,7 @@ from lab.replacements import kube_router
 from lab.runs import RESTORE, SWITCH, yaml_file
 
 HAS_THE_MARK = "(iptables-nft-save; iptables-legacy-save; nft list ruleset) | grep -E '0x0*2000'"
+UDP_TIMEOUT = "cat /proc/sys/net/netfilter/nf_conntrack_udp_timeout"
 OTHER_BIT = {"unproxy_proxy_config": {"iptables": {"masqueradeBit": 13}}}
 
 
@@ -28,14 +29,17 @@ def test_kube_proxy_itself_agrees_on_which_values_are_bad(cluster):
 
 
 def test_settings_are_rolled_back_with_the_mode(start, cluster, play):
-    shows_it = {"raw": HAS_THE_MARK}
+    shows_it = {"raw": f"{HAS_THE_MARK} && {UDP_TIMEOUT} | grep -x 17"}
     unhealthy = yaml_file(cluster, shows_it, {"fail": {"msg": "unhealthy"}})
-    variables = {"unproxy_mode": "nftables", "unproxy_after_batch": unhealthy, **OTHER_BIT}
+    settings = OTHER_BIT["unproxy_proxy_config"] | {"conntrack": {"udpTimeout": "17s"}}
+    variables = {"unproxy_mode": "nftables", "unproxy_after_batch": unhealthy}
+    variables["unproxy_proxy_config"], before = settings, cluster.nodes[1].sh(UDP_TIMEOUT)
     said = play(SWITCH, "--limit=node2", fails=True, **variables)
     assert "unproxy_after_batch failed: unhealthy" in said
     assert "Rolled back: node2." in said
     assert (objects(cluster), marks(cluster)) == (start.objects, {})
     assert not cluster.nodes[1].sh(f"{HAS_THE_MARK} || true")
+    assert cluster.nodes[1].sh(f"{UDP_TIMEOUT}; find /run/unproxy -name 'sysctls-*'") == before
 
 
 def test_settings_alone_are_shown_and_rolled_out(cluster, play):

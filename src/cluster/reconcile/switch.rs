@@ -36,9 +36,11 @@ impl Procedure for ModeSwitch {
         let (mode, overrides) = (mode.unwrap_or(Mode::Iptables), settings.overrides.clone());
         let goal = Goal { mode, overrides };
         let switch = Switch::to(goal.clone(), view.cluster, &mut Findings::default())?;
+        // A switch that goes on without them keeps those that it began with.
+        let going_on = switch.as_ref().filter(|it| it.phase == Phase::Forward);
         Ok(Aim {
             mode: Some(goal.mode),
-            overrides: goal.overrides,
+            overrides: going_on.map_or(goal.overrides, |it| it.overrides().clone()),
             wanted_config: switch.map(|it| it.wanted_config().clone()),
         })
     }

@@ -10,7 +10,7 @@ use crate::node::detach::{self, Attempt};
 use crate::node::observe::look;
 use crate::node::probe::Trial;
 use crate::node::retry::{poll, while_busy};
-use crate::node::{carry, felix, flows, proxy, purge, way_to_the_api};
+use crate::node::{carry, felix, flows, proxy, purge, sysctls, way_to_the_api};
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy, survey};
@@ -18,7 +18,7 @@ use crate::rollout::lifecycle::State;
 use crate::rollout::messages;
 use crate::rollout::plugin::Traits;
 use crate::rollout::probe::Pod;
-use crate::rollout::progress::Change;
+use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{NodeTask, Purge};
 
 impl<'a> Worker<'a> {
@@ -37,7 +37,23 @@ impl<'a> Worker<'a> {
             // The rollback itself may have to start from this host, and it needs its kubelet.
             self.clear_the_way_back();
         }
-        outcome
+        // Also where the old kube-proxy has not come back.
+        outcome.and(self.settle_sysctls())
+    }
+
+    /// After the purge, since IPVS mode's addresses must not be on the node without `strictARP`.
+    fn settle_sysctls(&mut self) -> Result<()> {
+        let spec = &self.host.spec;
+        match (spec.change, spec.status.state) {
+            (Some(Change::Switch), State::RollingBack)
+            | (Some(Change::SwitchBack), State::Changing) => sysctls::set_back(self.report),
+            // An earlier run was killed in its rollback.
+            (Some(Change::Clean), _) if spec.progress == Progress::Unverified => {
+                sysctls::set_back(self.report)
+            }
+            (Some(Change::HandOver), _) => sysctls::forget(),
+            _ => Ok(()),
+        }
     }
 
     /// To the mode in kube-proxy's ConfigMap. Nothing may stand in the way of going back.
@@ -81,6 +97,7 @@ impl<'a> Worker<'a> {
                 bail!(error);
             }
         }
+        self.settle_sysctls()?;
         trace::timed("wait for Felix", || self.await_felix(felix::settle))?;
         trace::timed("probe", || self.verify())?;
         let has_no_kube_proxy = verify.mode.is_none() && spec.change != Some(Change::Restore);

@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 
 use super::{Worker, limits};
-use crate::node::{carry, felix, probe};
+use crate::node::{carry, felix, probe, sysctls};
 use crate::ownership::Mode;
 use crate::rollout::check::Check;
 use crate::rollout::operation::Operation;
 use crate::rollout::probe::Rehearsal;
-use crate::rollout::progress::Change;
+use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::NodeTask;
 use crate::rollout::verdict;
 
@@ -28,6 +28,12 @@ impl Worker<'_> {
                 "{error:#}. Set kube-proxy's clusterCIDR, or skip the check gap"
             );
             self.report.warn(format!("{error:#}"));
+        }
+        if change == Some(Change::Switch) && !self.check_mode {
+            if self.host.spec.progress == Progress::Untouched {
+                sysctls::forget()?;
+            }
+            sysctls::note(&self.run.overrides)?;
         }
         let starts_a_mode = is_switch || change == Some(Change::Restore);
         if starts_a_mode && self.run.mode == Some(Mode::Ipvs) && !self.check_mode {

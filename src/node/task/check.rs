@@ -31,6 +31,7 @@ const KUBESPRAY_FILES: [&str; 2] = [
 impl Worker<'_> {
     pub(super) fn check(&mut self) -> Result<()> {
         let (run, spec) = (self.run, &self.host.spec);
+        self.result.kubespray = KUBESPRAY_FILES.iter().all(|it| Path::new(it).exists());
         if run.operation == Operation::Verify {
             return self.baseline();
         }
@@ -69,7 +70,6 @@ impl Worker<'_> {
                 .findings
                 .extend(saved.refusals(options.saved_rules));
         }
-        self.result.kubespray = KUBESPRAY_FILES.iter().all(|it| Path::new(it).exists());
         let would_purge = self.check_mode && is_dirty;
         let has_work = spec.change.is_some() || is_dirty;
         let mut purge = PurgeSummary {

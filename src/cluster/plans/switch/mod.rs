@@ -259,6 +259,10 @@ impl Switch<'_> {
         }
     }
 
+    pub fn overrides(&self) -> &Overrides {
+        &self.overrides
+    }
+
     pub fn carried(&self) -> &[Carried] {
         &self.carried
     }
