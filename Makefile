@@ -76,6 +76,7 @@ bench: setup-base ## Measure the modules and the reset playbook beside their pee
 	$(CARGO) test --locked --release --lib three_hundred_hosts -- --ignored --nocapture
 	$(VENV)/python bench/api.py
 	$(VENV)/python bench/carry.py
+	$(VENV)/python bench/listening.py
 
 bench-switch: setup-base ## Count the connections that each switch of mode and each removal fails
 	$(AT_ONCE) build setup

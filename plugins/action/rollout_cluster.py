@@ -94,7 +94,7 @@ class ActionModule(ApiAction):
         match self._task.args["stage"]:
             case "survey" | "plan":
                 names = self._task.args["hosts"]
-            case "finish" | "stop":
+            case "finish" | "stop" | "listen":
                 names = run_state.names("members")
             case _:
                 # Not the play's: Ansible drops a host that the operator's own tasks cannot reach.

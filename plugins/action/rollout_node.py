@@ -24,16 +24,23 @@ class ActionModule(KeptBinaryAction):
         # A restore ends an outage, and does not wait for a host that is down.
         if run_state.cursor().operation == "restore" and (is_on_peer or task == "check"):
             self.connect_only_once()
-        unneeded: run_state.Entry = {"results": {}} if is_on_peer else {}
-        hosts = [run_state.for_call(it) | unneeded for it in entries]
+        hosts = list(map(_for_peer if is_on_peer else run_state.for_call, entries))
         call = {"task": task, "run": run_state.read("run"), "hosts": hosts}
         result = self.attempt(task_vars, {"call": call})
         lost = {"error": result["msg"], "unreachable": result.pop("unreachable", False)}
         found = result.pop("found", [lost] * len(entries))
         for entry, own in zip(entries, found, strict=True):
             entry["results"][task] = own
+            if "traffic" in own and not is_on_peer:
+                run_state.note_listening(entry["name"], is_listening=own["traffic"]["is_listening"])
             run_state.write_host(entry | ({"last_peer": here} if is_on_peer else {}))
         result.pop("failed", None)
         errors = dict.fromkeys(it["error"] for it in found if it["error"])
         steps = ", ".join(f"{task} {it['name']}" for it in entries)
         return result | {"msg": "; ".join(errors), "step": steps}
+
+
+def _for_peer(entry: run_state.Entry) -> run_state.Entry:
+    """Of a host's results, its peer needs only what has fallen silent."""
+    silent = entry["results"].get("after", {}).get("traffic", {}).get("silent", [])
+    return run_state.for_call(entry) | {"results": {"after": {"traffic": {"silent": silent}}}}

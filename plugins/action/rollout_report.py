@@ -29,6 +29,10 @@ class ActionModule(TextAction):
                 table = tables.rollout(nodes, report["check_mode"])
         if not report["failed"]:
             lines = [*table, "", *lines]
-        elif any(it["started"] or it["rehearsal"] or it["verified"] for it in nodes.values()):
+        elif any(map(_was_tried, nodes.values())):
             lines = [*lines, "", *table]
         return screen.closing(lines, report["failed"] or bool(problems))
+
+
+def _was_tried(node: dict[str, Any]) -> bool:
+    return any([node["started"], node["rehearsal"], node["verified"], node["traffic"]["clients"]])

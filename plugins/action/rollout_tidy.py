@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Private: removes the binaries that a rollout kept on a host."""
+"""Private: ends a host's listening, and removes the binaries that a rollout kept there."""
 
 from __future__ import annotations
 
@@ -7,16 +7,29 @@ from typing import Any
 
 from ansible.errors import AnsibleError
 
-from ..plugin_utils.kept_binary import FOLDER
-from ..plugin_utils.untrusted import Result, TextAction
+from ..plugin_utils import run_state
+from ..plugin_utils.kept_binary import FOLDER, KeptBinaryAction
+from ..plugin_utils.untrusted import Result
 
 
-class ActionModule(TextAction):
+class ActionModule(KeptBinaryAction):
+    MODULE = "rollout_node"
+
     def act(self, task_vars: dict[str, Any]) -> Result:
         """It never fails, so that the report follows."""
+        host, left = self._task.delegate_to, []
+        if run_state.is_listening(host):
+            result = self.attempt(task_vars, {"stop_listening": True})
+            run_state.note_listening(host, is_listening=False)
+            if result.get("failed") or result.get("unreachable"):
+                left.append("the nftables table unproxy-traffic, which only counts,")
+        if run_state.has_binaries(host) and not self._remove_binaries():
+            left.append(FOLDER)
+        warnings = [f"{it} stays on {host} until its next rollout or reboot" for it in left]
+        return {"changed": False, "warnings": warnings}
+
+    def _remove_binaries(self) -> bool:
         try:
-            stays = self._low_level_execute_command(f"rm -rf {FOLDER}")["rc"]
+            return not self._low_level_execute_command(f"rm -rf {FOLDER}")["rc"]
         except AnsibleError:
-            stays = True
-        warning = f"{FOLDER} stays on {self._task.delegate_to} until its next rollout or reboot"
-        return {"changed": False, "warnings": [warning] if stays else []}
+            return False

@@ -113,9 +113,10 @@ def _hosts_to_tidy(variables: Any) -> list[str]:
     own, batch = variables["inventory_hostname"], list(variables["ansible_play_batch"])
     if "_unproxy_round" in variables:
         batch = _actors(variables)
-    hosts, sharers = [own] if run_state.has_binaries(own) else [], batch[:MOST_SHARERS]
+    is_untidy = run_state.has_binaries(own) or run_state.is_listening(own)
+    hosts, sharers = [own] if is_untidy else [], batch[:MOST_SHARERS]
     if own in sharers:
-        others = sorted(set(run_state.hosts_with_binaries()) - set(batch))
+        others = sorted(run_state.hosts_to_tidy() - set(batch))
         hosts += others[sharers.index(own) :: len(sharers)]
     return hosts
 

@@ -58,6 +58,7 @@ def node(entry: Mapping[str, Any], shared_settings: Mapping[str, Any]) -> dict[s
         "settings": {key: it for key, it in settings if key not in shared_settings},
         "checks": status.get("checks", {"refusals": [], "warnings": []}),
         "rehearsal": _rehearsal(status.get("rehearsal")),
+        "traffic": status.get("traffic", {"before": None, "after": None, "clients": []}),
         "verified": [_probe(probe) for probe in entry.get("verified", [])],
         "not_verified": status.get("not_verified", []),
         "problems": status.get("problems", []),

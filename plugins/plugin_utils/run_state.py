@@ -18,6 +18,7 @@ from ansible import constants
 
 Entry = dict[str, Any]
 HOLDERS = "unproxy-holders"
+LISTENERS = "unproxy-listeners"
 MOST_LOST_CALLS = 3
 # As `Ended` in src/rollout/run.rs.
 PASSED = "passed"
@@ -132,8 +133,22 @@ def has_binaries(host: str) -> bool:
     return _path(host, HOLDERS).exists()
 
 
-def hosts_with_binaries() -> list[str]:
-    return sorted(path.read_text() for path in _path("", HOLDERS).parent.glob("*"))
+def note_listening(host: str, *, is_listening: bool) -> None:
+    path = _path(host, LISTENERS)
+    path.parent.mkdir(exist_ok=True)
+    if is_listening:
+        path.write_text(host)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def is_listening(host: str) -> bool:
+    return _path(host, LISTENERS).exists()
+
+
+def hosts_to_tidy() -> set[str]:
+    folders = (_path("", it).parent for it in (HOLDERS, LISTENERS))
+    return {path.read_text() for folder in folders for path in folder.glob("*")}
 
 
 def _path(name: str, folder: str = "unproxy-run") -> Path:

@@ -55,7 +55,8 @@ def audit(
 
 def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
     """From each host's part of the report."""
-    rows = [["NODE", "RESULT", "VERIFIED FROM", "TO REMOVE" if check_mode else "REMOVED", "KEPT"]]
+    removed = "TO REMOVE" if check_mode else "REMOVED"
+    rows = [["NODE", "RESULT", "VERIFIED FROM", removed, "KEPT", "REAL CONNECTIONS ANSWERED"]]
     notes = _Notes()
     for name, node in sorted(nodes.items()):
         state = node["state"].replace("_", " ")
@@ -70,20 +71,45 @@ def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
             notes.note(name, [f"open connections: {_counts(connections)}"])
         if node["state"] == "done" and not node["verified"]:
             origins = "not verified"
-        rows.append([name, state, origins, _counts(node["removed"]), str(kept or "-")])
-    return _aligned(rows) + notes.lines()
+        answered = _answered(name, node["traffic"], notes)
+        rows.append([name, state, origins, _counts(node["removed"]), str(kept or "-"), answered])
+    return _aligned(rows) + _clients(nodes) + notes.lines()
 
 
 def rehearsal(nodes: Mapping[str, Result]) -> list[str]:
-    rows = [["NODE", "REHEARSAL", "WHY"]]
+    rows = [["NODE", "REHEARSAL", "WHY", "REAL CONNECTIONS ANSWERED"]]
     notes = _Notes()
     for name, node in sorted(nodes.items()):
         notes.note(name, (f"not tried: {line}" for line in node["not_verified"]))
         found = node["rehearsal"] or {"result": "not rehearsed", "reason": node["state"]}
         failed = len(found.get("failed", []))
         why = f"{_counts({'probes': failed})} would fail" if failed else found.get("reason", "-")
-        rows.append([name, found["result"], why.replace("_", " ")])
-    return _aligned(rows) + notes.lines()
+        if node["traffic"]["clients"]:
+            why = "clients rely on kube-proxy"
+        answered = _answered(name, node["traffic"], notes)
+        rows.append([name, found["result"], why.replace("_", " "), answered])
+    return _aligned(rows) + _clients(nodes) + notes.lines()
+
+
+def _answered(name: str, traffic: Result, notes: _Notes) -> str:
+    counted = {when: traffic[when] for when in ("before", "after") if traffic[when]}
+    if unnamed := sum(it["unnamed"] for it in counted.values()):
+        notes.note(name, [f"{unnamed} connections came from clients that could not be listed"])
+    if not any(it["seen"] for it in counted.values()):
+        return "idle" if counted else "-"
+    each = [f"{it['answered']} of {it['seen']}" for it in counted.values()]
+    return " before, ".join(each) + (" after" if "after" in counted else "")
+
+
+def _clients(nodes: Mapping[str, Result]) -> list[str]:
+    """Those that only kube-proxy serves."""
+    rows = [
+        [name, it["client"], it["address"], it["service"] or "?", str(it["connections"])]
+        for name, node in sorted(nodes.items())
+        for it in node["traffic"]["clients"]
+    ]
+    heading = ["NODE", "CLIENT", "ADDRESS", "SERVICE", "CONNECTIONS"]
+    return ["", *_aligned([heading, *rows])] if rows else []
 
 
 def verification(nodes: Mapping[str, Result]) -> list[str]:

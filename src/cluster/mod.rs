@@ -7,6 +7,7 @@ mod fetch;
 mod locking;
 mod modules;
 mod objects;
+mod owners;
 mod plans;
 mod preflight;
 mod reconcile;

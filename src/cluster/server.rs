@@ -9,11 +9,14 @@ use super::api::{Api, Query};
 use super::fetch::{self, Scope, pods};
 use super::objects::rollout::Revision;
 use super::objects::{CONTROLLER_REVISION, NAMESPACE, NODE, Node, ObjectRef, Pod};
+use super::owners::{During, Owners};
 use super::services::{self, Endpoints};
 use super::snapshot::Snapshot;
 use crate::ansible::trace::timed;
+use crate::model::Portal;
 use crate::rollout::probe::Probe;
 use crate::rollout::probe::sample::{Choice, Sample};
+use crate::rollout::traffic::verdict::Owner;
 
 /// What a snapshot needs beside kube-proxy's objects and the Nodes.
 #[derive(Clone, Copy, Default)]
@@ -52,6 +55,7 @@ pub trait Server {
     fn sample(&self, choice: &Choice) -> Result<Sample>;
     /// Whether the Service has no endpoint for `node` now. In doubt it has, and its silence counts.
     fn is_gone(&self, known: &mut Endpoints, probe: &Probe, node: &str) -> bool;
+    fn owner(&self, known: &mut Owners, portal: Portal, during: Option<During>) -> Owner;
 }
 
 impl Server for Api {
@@ -135,5 +139,9 @@ impl Server for Api {
 
     fn is_gone(&self, known: &mut Endpoints, probe: &Probe, node: &str) -> bool {
         !known.exist_for(self, probe, node)
+    }
+
+    fn owner(&self, known: &mut Owners, portal: Portal, during: Option<During>) -> Owner {
+        known.of(self, portal, during)
     }
 }

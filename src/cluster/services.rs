@@ -129,7 +129,7 @@ fn read(api: &Api, service: &str) -> Result<Found> {
 }
 
 /// `None` where they may not be listed.
-fn slices_of(api: &Api, (namespace, name): (&str, &str)) -> Result<Option<Vec<EndpointSlice>>> {
+pub fn slices_of(api: &Api, (namespace, name): (&str, &str)) -> Result<Option<Vec<EndpointSlice>>> {
     let selector = format!("{SERVICE_LABEL}={name}");
     let path = ENDPOINT_SLICE.collection(Some(namespace));
     unless_forbidden(api.list(&path, &Query::labelled(&selector)))

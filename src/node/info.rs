@@ -13,7 +13,7 @@ use super::proxy::{Proxy, Status};
 use super::purge::Options;
 use super::retry::{PATIENCE, while_busy};
 use super::saved::SavedRules;
-use super::{add_notes, describe, explain_privileges, hazards, probe, proxy};
+use super::{add_notes, describe, explain_privileges, hazards, probe, proxy, traffic};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::kernel::{ipvs, modules, sysctl};
 use crate::model::{Node, Portal, TCP, VirtualService};
@@ -90,7 +90,10 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
 fn answer(args: &Args, options: &Options, report: &mut Report) -> Result<()> {
     let (seen, plan) = while_busy(PATIENCE, || look_at_firewalls_too(&options.policy))?;
     let (node, policy) = (&seen.node, &options.policy);
-    let facts = facts(&seen, &plan, options, &Given::in_args(args), report)?;
+    let given = Given::in_args(args);
+    let mut facts = facts(&seen, &plan, options, &given, report)?;
+    let of_removal = facts.hazards.entry("remove".into()).or_default();
+    of_removal.extend(traffic::recall(node, &given.pods)?.warnings()?);
     let (modes, backends) = survey::modes_and_backends(node, &plan);
     report.set("modes", modes);
     report.set("backends", backends);

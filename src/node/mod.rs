@@ -1,5 +1,6 @@
 //! The node modules: observe, plan, apply, and observe again.
 
+mod api_route;
 mod apply;
 pub mod carry;
 mod cni;

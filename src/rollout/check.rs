@@ -55,6 +55,8 @@ checks! {
     ServiceAddresses = "service_addresses", ROLES | SWITCH;
     Scheduling = "scheduling", ROLES;
     Connections = "connections", ROLES;
+    Clients = "clients", ROLES;
+    HealthChecks = "health_checks", ROLES;
     SavedRules = "saved_rules", ROLES;
     ConntrackLimit = "conntrack_limit", ROLES | REMOVE;
     InvalidPackets = "invalid_packets", ROLES;

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use super::check::{Check, Refusal};
 use super::lifecycle::State;
-use super::probe::{self, Origin};
+use super::probe::Origin;
 use super::run::{Host, Run};
 use super::settings::{Pause, Settings, TaskFiles};
-use super::verdict::describe;
 use super::{listed, some_of};
 
 /// Without them, a switch that keeps its mode would be undone.
@@ -42,7 +41,7 @@ pub fn interrupted(nodes: &BTreeSet<String>) -> Refusal {
 }
 
 /// For a node that has tried to do without kube-proxy's rules.
-pub fn attached_again(silent: &[probe::Outcome], gap: Duration, is_intact: bool) -> String {
+pub fn attached_again(symptom: &str, gap: Duration, is_intact: bool) -> String {
     let now = match is_intact {
         true => {
             "It runs on kube-proxy's last rules, which follow no change of a Service, until \
@@ -51,8 +50,7 @@ pub fn attached_again(silent: &[probe::Outcome], gap: Duration, is_intact: bool)
         false => "Another program has meanwhile deleted some of those rules",
     };
     format!(
-        "without kube-proxy's rules, {}. The node attached them again after {:.1} s. {now}",
-        describe(silent).unwrap_or_default(),
+        "without kube-proxy's rules, {symptom}. The node attached them again after {:.1} s. {now}",
         gap.as_secs_f32()
     )
 }

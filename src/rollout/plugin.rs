@@ -35,6 +35,14 @@ pub struct Traits {
 }
 
 impl Traits {
+    pub fn takes_over_by_itself(&self, target: &Target) -> bool {
+        let takeover = match target.address.port() {
+            HEALTHZ_PORT => self.healthz,
+            _ => self.health_check_node_ports,
+        };
+        target.kind == AddressKind::HealthCheck && takeover == Takeover::ByItself
+    }
+
     /// See `cluster::plans::ipvs_guard`.
     pub fn serves_through_ipvs(&self) -> bool {
         self.product == crate::network_plugins::KUBE_ROUTER.name && self.is_on == Some(true)

@@ -21,6 +21,8 @@ pub enum Stage {
     Survey,
     /// The nodes are checked. Then the cluster is, and the batches are planned.
     Plan,
+    /// In `rehearse`, the controller waits while the nodes count their connections.
+    Listen,
     /// `unproxy_before_batch` runs. Then the drain, and the restart of the replacement's agents.
     Prepare,
     /// The batch is probed. Then its pods are exchanged.
@@ -47,6 +49,7 @@ impl Stage {
         use NodeTask::*;
         match self {
             Self::Plan => &[Check, PeerCheck],
+            Self::Listen => &[Listen],
             Self::Begin => &[Before, PeerBefore],
             Self::Conclude | Self::Verify | Self::Watch | Self::Stop => &[After, PeerAfter],
             _ => &[],
@@ -137,7 +140,7 @@ pub struct Reply {
     pub changes: Vec<String>,
     /// Lines to print now.
     pub progress: Vec<String>,
-    /// For `Watch`.
+    /// For `Watch` and `Listen`.
     pub pause: Option<Pause>,
     pub prompt: String,
     /// Who has the Lease, where that stopped the run.

@@ -15,6 +15,7 @@ use super::probe::sample::Sample;
 use super::probe::{Origin, Probe, Probed, Rehearsal};
 use super::progress::{Change, Progress};
 use super::settings::{Given, TaskFiles};
+use super::traffic::verdict::{Observed, Status};
 use crate::ownership::Mode;
 use crate::ownership::summary::PurgeSummary;
 use crate::proxy_config::{Overrides, ProxyConfig};
@@ -48,6 +49,8 @@ pub struct Run {
     pub gapless: bool,
     /// What was asked for and cannot be done. The run does the rest, and then fails.
     pub unmet: Vec<String>,
+    /// The caller goes on to the batches, and so to the end that stops the nodes' listening.
+    pub batches_follow: bool,
     pub holds_lock: bool,
     /// The clusters whose API servers the run has tried, and whose Nodes are not its hosts.
     pub foreign_clusters: Vec<ClusterInfo>,
@@ -144,6 +147,8 @@ pub enum NodeTask {
     PeerBefore,
     After,
     PeerAfter,
+    /// Collects what a node has heard during `rehearse`.
+    Listen,
 }
 
 impl NodeTask {
@@ -180,6 +185,10 @@ pub struct NodeSpec {
     /// While this is set, the operator's task files run for it, and its results are kept.
     pub is_active: bool,
     pub plugin: Traits,
+    /// The run has restarted that plugin's agent ahead of the change.
+    pub agent_has_restarted: bool,
+    /// Another host polls port 10256, which must therefore answer after the change.
+    pub is_polled: bool,
     pub verify: VerifySpec,
     pub course: Course,
     pub status: NodeStatus,
@@ -234,6 +243,7 @@ pub struct NodeStatus {
     pub state: State,
     pub checks: Findings,
     pub rehearsal: Option<Rehearsal>,
+    pub traffic: Status,
     /// From where a probe has verified it.
     pub verified: BTreeSet<Origin>,
     pub not_verified: BTreeSet<String>,
@@ -261,6 +271,9 @@ pub struct NodeResult {
     pub probed: Probed,
     /// The probes that kube-proxy's own state would answer, where it should be gone.
     pub served_by_kube_proxy: Vec<Probe>,
+    /// kubelet's way to the API server, if it answered before the change.
+    pub api_route: Option<Probe>,
+    pub traffic: Observed,
     pub rehearsal: Option<Rehearsal>,
     pub purges: Vec<PurgeSummary>,
 }

@@ -20,6 +20,8 @@ use crate::proxy_config::Overrides;
 const PREFIX: &str = "unproxy_";
 const WORDS: Kind = Kind::List(|_| Ok(()));
 const SECONDS: Kind = Kind::Int(0, 86_400);
+/// A batch waits for it on the nodes, while the run holds the Lease.
+const LONGEST_LISTENING: Duration = Duration::from_secs(120);
 /// In `unproxy_probe`, the address of the Service of that name.
 const API_SERVICE: &str = "kubernetes";
 
@@ -62,6 +64,7 @@ const VARIABLES: Module = Module {
         variable("unproxy_probe_services", WORDS, "2"),
         variable("unproxy_probe_skip_services", WORDS, "[]"),
         variable("unproxy_rehearse", Kind::Bool, "true"),
+        variable("unproxy_listen", SECONDS, "10"),
         variable("unproxy_rollout_timeout", SECONDS, "300"),
         variable("unproxy_wait_timeout", SECONDS, "30"),
         variable("unproxy_kubespray", Kind::Bool, ""),
@@ -139,6 +142,8 @@ pub struct Settings {
     pub attempts: u64,
     pub services: Choice,
     pub rehearse: bool,
+    /// For how long at least a node counts its real connections. With zero it does not.
+    pub listen: Duration,
     pub rollout_timeout: Duration,
     pub wait_timeout: Duration,
     pub kubespray: Option<bool>,
@@ -178,6 +183,15 @@ impl Settings {
         if operation == Operation::Switch && asks_for_nothing {
             note("mode", anyhow!("set it to iptables, ipvs or nftables"));
         }
+        let listen = args.seconds("unproxy_listen");
+        if listen > LONGEST_LISTENING && matches!(operation, Operation::Remove | Operation::Switch)
+        {
+            let most = LONGEST_LISTENING.as_secs();
+            note(
+                "listen",
+                anyhow!("only rehearse can listen for more than {most} seconds"),
+            );
+        }
         if text("image").is_some_and(|it| it.contains(char::is_whitespace)) {
             note("image", anyhow!("it holds a space"));
         }
@@ -199,6 +213,7 @@ impl Settings {
             attempts: args.number("unproxy_probe_attempts"),
             services,
             rehearse: args.flag("unproxy_rehearse"),
+            listen,
             rollout_timeout: args.seconds("unproxy_rollout_timeout"),
             wait_timeout: args.seconds("unproxy_wait_timeout"),
             kubespray: args.flag_if_set("unproxy_kubespray"),
@@ -223,6 +238,11 @@ impl Settings {
 
     pub fn has(&self, which: TaskFiles) -> bool {
         !self.files(which).is_empty()
+    }
+
+    /// Whether the operator's tasks or a pause follow the node's first verdict.
+    pub fn is_watched(&self) -> bool {
+        self.pause.is_some() || self.has(TaskFiles::AfterBatch)
     }
 
     /// Whether something is done to the node between the checks and its change.
@@ -283,6 +303,7 @@ mod tests {
             ("rollout_timeout", json!("soon")),
             ("pause", json!("confirm")),
             ("pause", json!("-1")),
+            ("listen", json!(121)),
             ("drain", json!("maybe")),
             ("image", json!("a b")),
             ("node_name", json!("")),

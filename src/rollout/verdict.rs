@@ -45,7 +45,7 @@ pub fn probes(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
         .filter(|_| is_handed_over && settings.node_port != Some(HEALTHZ_PORT))
     {
         targets.push(Target {
-            required: false,
+            required: spec.is_polled,
             ..given(
                 SocketAddr::new(*own, HEALTHZ_PORT),
                 AddressKind::HealthCheck,
@@ -308,8 +308,7 @@ pub fn judge(
             && !target.required
         {
             verdict.not_verified.push(format!(
-                "{target}: nothing answers load balancers there now. If one probes that port, set \
-                 unproxy_probe_node_port=10256, so that this fails the node"
+                "{target}: nothing answers there now, and no load balancer was seen to poll it"
             ));
         } else if error.is_some() {
             match may_pass && silent.is_empty() && is_gone(probe) {

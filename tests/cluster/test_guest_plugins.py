@@ -2,9 +2,17 @@
 
 import json
 
-from lab import socket_balancer
+from lab import socket_balancer, traffic
 from lab.cluster import Cluster
 from lab.hosts import Lab
+
+FORWARDING = """
+echo 1 >/proc/sys/net/ipv4/ip_forward
+nft 'table ip vpn {
+  chain in { type nat hook prerouting priority -100; tcp dport 80 dnat to 10.96.0.80; }
+  chain out { type nat hook postrouting priority 100; masquerade; }
+}'
+"""
 
 # As Felix, it notices kube-proxy's device, and has its chain for IPVS some seconds later.
 FELIX = """#!/bin/sh
@@ -39,8 +47,18 @@ def test_a_socket_balancer_and_felix_are_not_taken_on_trust(tmp_path):
         node2 = play("remove", 0, "--limit=node2", unproxy_probe_from="node1")["node2"]
         assert "translates it before it leaves" in str(node2["not_verified"])
         assert {it["from"] for it in node2["verified"]} == {"host", "pod"}
-        socket_balancer.stop(guest)
         play("restore", 0, "--limit=node2")
+
+        # As a VPN's proxy does, the pod sends another host's packets on, and opens no socket.
+        socket_balancer.start(guest, cluster.address(other))
+        cluster.pod(guest).sh(FORWARDING)
+        with traffic.asking(cluster.control.host, ("10.244.1.2", 80)):
+            node1 = play("rehearse", 2, "--limit=node1", unproxy_listen=3)["node1"]
+        (found,) = node1["traffic"]["clients"]
+        assert (found["client"], found["service"]) == ("pod 10.244.1.2", "default/web")
+        assert "hostNamespaceOnly" in node1["checks"]["refusals"][0]["remedy"]
+        cluster.pod(guest).run("nft", "delete table ip vpn")
+        socket_balancer.stop(guest)
 
         guest.write("/run/calico-felix", FELIX)
         # The route is as an earlier switch from IPVS leaves it for a socket of the host.

@@ -51,7 +51,7 @@ def test_verify_compares_the_nodes_with_kube_proxy_or_without(cluster, play):
 def test_rehearse_does_not_recommend_going_on_where_no_probe_answers(cluster, play):
     cluster.install_replacement()
     variables = {"unproxy_probe": [], "unproxy_probe_services": 0}
-    said = play("unproxy.kube.rehearse", "--limit=node2", **variables)
+    said = play("unproxy.kube.rehearse", "--limit=node2", fails=True, **variables)
     assert "No probe answers on node2, so do not go on" in said
     assert "remove --check" not in said
 

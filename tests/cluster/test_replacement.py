@@ -70,7 +70,7 @@ FETCHED = {
             annotated("excluded", "projectcalico.org/natExcludeService", "true"),
         ],
         ["default/front", "default/front", "default/excluded", "kubeProxyManagement"],
-        ["Calico takes it over"],
+        [],
     ),
     "antrea": (
         [

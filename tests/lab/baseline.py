@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from lab import dataplane, replacements
+from lab import dataplane, replacements, tools
 from lab.api import Object, eventually, path
 from lab.cluster import Cluster
 from lab.kubelet import FAILS
@@ -96,6 +96,8 @@ class Baseline:
         for host in self.cluster.nodes:
             dataplane.stop(host)
             host.sh("iptables-nft -P FORWARD ACCEPT")
+            # A run that a test has killed leaves its nodes listening.
+            host.run(tools.binary("rollout_node"), "stop_listening=true")
         self.cluster.await_rollout("kube-proxy")
 
     def _restore_nodes(self) -> None:

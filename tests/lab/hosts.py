@@ -166,7 +166,8 @@ class Lab:
         children: dict[str, Any] = {
             group: {"hosts": {name: {} for name in names}} for group, names in groups.items()
         }
-        variables = {"ansible_connection": "lab_host", "lab_name": self.name, **variables}
+        own = {"ansible_connection": "lab_host", "lab_name": self.name, "unproxy_listen": 1}
+        variables = own | variables
         path = self.folder / "inventory.json"
         path.write_text(json.dumps({"all": {"children": children, "vars": variables}}))
         return path

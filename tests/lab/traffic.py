@@ -10,10 +10,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lab import tools
-from lab.api import socket_on
+from lab.api import eventually, socket_on
 from lab.hosts import Host
 
 BACKEND_PORT = 8080
@@ -61,6 +62,36 @@ def answers(host: Host, target: tuple[str, int]) -> bool:
     kind = socket.SOCK_DGRAM if target[1] == 53 else socket.SOCK_STREAM
     with socket_on(host, _family(target[0]), kind) as connection:
         return _answers(connection, target)
+
+
+@contextlib.contextmanager
+def asking(
+    host: Host, target: tuple[str, int], kind: int = socket.SOCK_STREAM
+) -> Iterator[list[float]]:
+    """A client that gives up quickly, and keeps trying. Yields the times of its failures."""
+
+    def is_answered() -> bool:
+        with socket_on(host, _family(target[0]), kind) as client, contextlib.suppress(OSError):
+            client.settimeout(0.2)
+            client.connect(target)
+            return kind == socket.SOCK_STREAM or bool(client.send(b"?") and client.recv(1))
+        return False
+
+    def ask() -> None:
+        while not stop.wait(0.05) and time.monotonic() < deadline:
+            if not is_answered():
+                silent.append(time.monotonic())
+
+    eventually("the client is served", is_answered)
+    silent: list[float] = []
+    stop, deadline = threading.Event(), time.monotonic() + LONGEST_SECONDS
+    asker = threading.Thread(target=ask)
+    asker.start()
+    try:
+        yield silent
+    finally:
+        stop.set()
+        asker.join()
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -95,7 +95,7 @@ fn ask_in_vain(address: &str) {
 }
 
 pub fn start() -> Listener {
-    Listener::start(&Ranges::default()).unwrap()
+    Listener::start(&Ranges::default()).unwrap().unwrap()
 }
 
 fn heard(listener: &Listener) -> Heard {
@@ -211,7 +211,7 @@ fn a_comparison_tells_a_lost_service_from_a_dead_pod() {
 
         // conntrack keeps neither: one is reset at once, and the other is dropped on its way.
         node.sh("ipt -t nat -F KUBE-NODEPORTS; ip6t -A FORWARD -i to1 -j DROP");
-        listener.restart().unwrap();
+        listener.disregard_the_past().unwrap();
         scene.outsider.inside(|| ask_in_vain(NODE_PORT));
         scene.pod.inside(|| ask_in_vain(DNS6));
         scene.pod.inside(|| ask_in_vain(WEB6));
@@ -231,7 +231,7 @@ fn a_comparison_tells_a_lost_service_from_a_dead_pod() {
 }
 
 #[test]
-fn another_host_is_seen_to_poll_the_nodes_health() {
+fn conntrack_shows_a_routed_client_and_like_the_listener_who_polls_the_nodes_health() {
     on_new_node("nft", |node| {
         let scene = Scene::new(node, IN_IPTABLES);
         let server = std::net::TcpListener::bind("0.0.0.0:10256").unwrap();
@@ -243,6 +243,13 @@ fn another_host_is_seen_to_poll_the_nodes_health() {
         let heard = heard(&listener);
         assert_eq!(json!(heard.pollers()), json!(["10.244.2.2"]));
         assert_eq!(heard.counts().seen, 0);
+
+        let warnings = || node.run(INFO, json!({}))["hazards"]["remove"]["warnings"].clone();
+        let routed = "host 10.244.2.2 to tcp 10.96.0.80:80";
+        assert_says(&warnings(), &["10.244.2.2 polls", routed]);
+        assert!(!warnings().to_string().contains("10.244.1.2"));
+        node.sh(&serving("stand-in", -110));
+        assert!(!warnings().to_string().contains(routed));
     });
 }
 
@@ -292,6 +299,10 @@ fn what_a_killed_run_leaves_can_be_saved_and_loaded_and_goes_with_a_purge() {
         assert_eq!(left(), "");
 
         drop(start());
+        node.sh(&format!(
+            "cp {FIXTURES}/traffic-1.json /run/unproxy/traffic-*.json"
+        ));
+        assert!(Listener::resume(&Ranges::default()).unwrap().is_some());
         node.run(NETFILTER, in_check_mode(&json!({})));
         assert_eq!(left().lines().count(), 3);
         node.run(NETFILTER, json!({}));

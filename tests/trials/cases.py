@@ -21,7 +21,7 @@ def play_in_vain(it: Scene, name: str, **variables: str) -> str:
 
 def roll_back(it: Scene, plugin: str) -> str:
     with it.watched(f"{plugin}, a removal that is rolled back"):
-        said = play_in_vain(it, "remove")
+        said = play_in_vain(it, "remove", unproxy_restart_agents="true")
     assert it.is_open(HEALTH_CHECK_PORT)
     return said
 
@@ -158,7 +158,8 @@ def test_kube_router(mode):
         with KubeRouter(it.cluster).running():
             it.await_policy()
             # Without a restart, it does not take that port over.
-            assert "health check node port of default/edge) does not" in roll_back(it, plugin)
+            assert "[health_checks]" in it.check("remove", fails=True)
+            roll_back(it, plugin)
             remove(it, plugin)
             restore(it, plugin)
         assert not it.harm()

@@ -63,7 +63,7 @@ def test_any_name_of_a_host_stays_within_the_runs_folder():
         run_state.write_host({"name": name})
         run_state.note_binaries(name)
     assert [run_state.host(name)["name"] for name in names] == names
-    assert run_state.hosts_with_binaries() == sorted(names)
+    assert run_state.hosts_to_tidy() == set(names)
     assert run_state.cursor() == Cursor()
 
 

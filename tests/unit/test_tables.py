@@ -84,13 +84,31 @@ def test_open_connections_are_noted_without_the_counts_of_zero():
     assert notes == ["", "a:", "  open connections: 2 kept, 1 lost"]
 
 
+def test_real_connections_are_counted_and_a_node_without_any_is_idle():
+    def traffic(before, after):
+        keys = ("seen", "answered", "unnamed")
+        counts = [it and dict(zip(keys, it, strict=True)) for it in (before, after)]
+        return node(traffic={"before": counts[0], "after": counts[1], "clients": []})
+
+    nodes = {
+        "a": traffic((9, 8, 5), (3, 3, 0)),
+        "b": traffic((9, 9, 0), None),
+        "c": traffic((0, 0, 0), (0, 0, 0)),
+        "d": node(),
+    }
+    lines = tables.rollout(nodes, check_mode=False)
+    expected = ["8 of 9 before, 3 of 3 after", "9 of 9", "idle", "-"]
+    assert [cells(row)[-1] for row in lines[1:5]] == expected
+    assert lines[-1] == "  5 connections came from clients that could not be listed"
+
+
 def test_a_rehearsal_that_did_not_happen_says_why():
     nodes = {
         "a": node(rehearsal={"result": "passed"}),
         "b": node(rehearsal={"result": "failed", "failed": [{}]}),
         "c": node(state="not_ready"),
     }
-    assert [cells(row)[1:] for row in tables.rehearsal(nodes)[1:]] == [
+    assert [cells(row)[1:3] for row in tables.rehearsal(nodes)[1:]] == [
         ["passed", "-"],
         ["failed", "1 probe would fail"],
         ["not rehearsed", "not ready"],

@@ -13,6 +13,7 @@ unproxy_rollout_timeout: 300
 unproxy_probe_services: 2
 unproxy_probe_skip_services: [3306]
 unproxy_rehearse: true
+unproxy_listen: 10
 unproxy_keep_connections: true
 unproxy_serial: []
 unproxy_before_batch: []

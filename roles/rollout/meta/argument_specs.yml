@@ -36,7 +36,7 @@ argument_specs:
             C(input_rules), C(strict_arp), C(node_local_dns), C(node_ports),
             C(service_addresses), C(service_route), C(gap), C(mode_settings),
             C(saved_rules), C(conntrack_limit), C(invalid_packets),
-            C(scheduling) and C(connections).
+            C(scheduling) and C(clients), C(health_checks), C(connections).
           - A check of the whole cluster is left out only if every host leaves it out.
           - C(probe) is the one before the change. The one after it is never left out.
         type: list
@@ -85,9 +85,15 @@ argument_specs:
         elements: raw
         default: [3306]
       unproxy_rehearse:
-        description: Before kube-proxy leaves a node, try whether the replacement serves the probes.
+        description: Before kube-proxy leaves a node, try whether the replacement serves its probes and its clients.
         type: bool
         default: true
+      unproxy_listen:
+        description: >-
+          For how many seconds at least a node counts its real connections before its change. With 0,
+          only the probes judge it. Only the playbook rehearse takes more than 120.
+        type: int
+        default: 10
       unproxy_keep_connections:
         description: Keep open connections to Services through a removal or a switch.
         type: bool

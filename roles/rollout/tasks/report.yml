@@ -1,5 +1,5 @@
 ---
-- name: Remove this run's binaries from the hosts
+- name: Remove what this run has left on the hosts
   unproxy.kube.rollout_tidy:
   loop: "{{ query('unproxy.kube.rollout_state', 'hosts_to_tidy') }}"
   loop_control:

@@ -46,6 +46,7 @@ pub struct Spec {
     pub ports: Box<[Port]>,
     pub selector: Labels,
     pub health_check_node_port: Option<u16>,
+    pub load_balancer_class: Option<String>,
     pub load_balancer_source_ranges: Vec<String>,
     pub internal_traffic_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
@@ -135,12 +136,6 @@ impl Service {
     pub fn node_ports(&self) -> impl Iterator<Item = u16> {
         self.spec.ports.iter().filter_map(|it| it.node_port)
     }
-
-    /// Whether it has a node port or a load balancer.
-    pub fn is_exposed(&self) -> bool {
-        let mut balancers = self.status.load_balancer.iter().flat_map(|it| &it.ingress);
-        self.node_ports().next().is_some() || balancers.any(|it| !it.is_empty())
-    }
 }
 
 impl Port {
@@ -159,6 +154,13 @@ impl EndpointSlice {
         let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
         let mut ports = self.ports.iter().flatten();
         ports.find(|it| self.address_type == family && it.name.as_deref().unwrap_or("") == name)
+    }
+
+    /// When one of its pods last changed, in seconds since 1970, if its controller says.
+    pub fn last_change(&self) -> Option<i64> {
+        const ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+        let time: jiff::Timestamp = self.metadata.annotations.get(ANNOTATION)?.parse().ok()?;
+        Some(time.as_second())
     }
 
     /// How many endpoints are ready, on that node or on any.

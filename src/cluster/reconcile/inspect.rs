@@ -9,7 +9,7 @@ use crate::rollout::comparison::{Candidate, Served};
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::operation::Operation;
 use crate::rollout::probe::{Origin, Rehearsal};
-use crate::rollout::protocol::Next;
+use crate::rollout::protocol::{Next, Stage};
 use crate::rollout::run::{NodeTask, Run};
 use crate::rollout::{messages, some_of, verdict};
 
@@ -41,21 +41,30 @@ impl Reconciler<'_> {
         if !refusals.is_empty() && self.run.operation != Operation::Verify {
             return self.refuse(cluster, refusals);
         }
-        match self.run.operation {
-            Operation::Verify => self.compare_nodes(cluster)?,
-            _ => self.sum_up_rehearsal(),
+        if self.run.operation == Operation::Verify {
+            self.compare_nodes(cluster)?;
+            return self.end_inspection(cluster);
         }
+        for member in self.members.iter_mut() {
+            let answered = member.seen(NodeTask::Check).answered();
+            member.host.spec.status.verified = answered.map(|it| it.origin).collect();
+        }
+        match self.await_listeners() {
+            true => Ok(Stage::Listen.into()),
+            false => self.sum_up_rehearsal(cluster),
+        }
+    }
+
+    fn end_inspection(&mut self, cluster: &Snapshot) -> Result<Next> {
         let left_out = self.left_out(cluster)?;
         self.fail_for(&left_out);
         self.end(cluster)
     }
 
-    fn sum_up_rehearsal(&mut self) {
+    pub(super) fn sum_up_rehearsal(&mut self, cluster: &Snapshot) -> Result<Next> {
         let has_passed = |it: &Member| it.host.spec.status.rehearsal == Some(Rehearsal::Passed);
-        let answers_from = |member: &Member, origin| {
-            let mut answered = member.seen(NodeTask::Check).answered();
-            answered.any(|probe| probe.origin == origin)
-        };
+        let answers_from =
+            |member: &Member, origin| member.host.spec.status.verified.contains(&origin);
         let those = |wanted: &dyn Fn(&Member) -> bool| {
             let found = self.members.iter().filter(|it| wanted(it));
             Some(some_of(found.map(|it| &it.host.name))).filter(|it| !it.is_empty())
@@ -70,6 +79,7 @@ impl Reconciler<'_> {
                 "NOT REHEARSED: {it}. A broken replacement there would show only in the removal."
             )
         });
+        self.run.outcome.failed |= not_rehearsed.is_some() && !self.check_mode;
         let without_pod = those(&|it| has_passed(it) && !answers_from(it, Origin::Pod))
             .map(|it| format!("Not rehearsed from a pod: {it}."));
         let was_probed = |it: &Member| it.host.spec.status.rehearsal.is_some();
@@ -82,6 +92,7 @@ impl Reconciler<'_> {
         };
         let lines = [Some(served), not_rehearsed, without_pod, Some(next)];
         self.run.outcome.messages = lines.into_iter().flatten().collect();
+        self.end_inspection(cluster)
     }
 
     fn compare_nodes(&mut self, cluster: &Snapshot) -> Result<()> {

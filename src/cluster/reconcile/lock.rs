@@ -94,7 +94,9 @@ impl Reconciler<'_> {
                 _ => 0,
             };
             let waits = has_tasks || settings.pause == Some(Pause::Confirm);
-            settings.wait_timeout + Duration::from_secs(pause + u64::from(waits) * FOR_THE_OPERATOR)
+            settings.wait_timeout
+                + settings.listen
+                + Duration::from_secs(pause + u64::from(waits) * FOR_THE_OPERATOR)
         });
         // In a play of the operator's, its own serial makes the batch.
         let hosts = self.run.largest_batch.max(self.call.batch.len());

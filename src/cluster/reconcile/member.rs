@@ -24,7 +24,7 @@ impl Member {
         Self { host, settings }
     }
 
-    /// A peer is contacted only if it has a node port to try.
+    /// A peer is contacted only if it has a node port to try, or may have to confirm a silence.
     pub fn into_spec(mut self, run: &Run) -> (String, NodeSpec) {
         let spec = &self.host.spec;
         let probes = match spec.tasks.first() {
@@ -32,7 +32,11 @@ impl Member {
             Some(NodeTask::After) => &spec.verify.probes,
             Some(_) => &self.probes(run),
         };
-        let needs_a_peer = probes.iter().any(|it| it.origin == Origin::Peer);
+        let has_clients = spec.status.traffic.before.is_some_and(|it| it.answered > 0);
+        let needs_a_peer = probes.iter().any(|it| it.origin == Origin::Peer)
+            || has_clients
+                && spec.status.state == State::Changing
+                && !self.changes(Change::HandOver);
         let spec = &mut self.host.spec;
         spec.tasks.retain(|it| needs_a_peer || !it.is_on_peer());
         spec.is_active = spec.status.state.is_active();

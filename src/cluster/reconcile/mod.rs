@@ -21,6 +21,7 @@ mod schedule;
 mod simulation;
 mod stages;
 mod switch;
+mod traffic;
 
 use anyhow::Result;
 
@@ -31,6 +32,7 @@ use super::locking;
 use super::objects::Node;
 use super::objects::lease::Denial;
 use super::objects::rollout::{CORDONED, REMOVAL, Rollout, SWITCH};
+use super::owners::Owners;
 use super::plans::{Names, Plan, Step};
 use super::server::{Needs, Server};
 use super::services::Endpoints;
@@ -57,6 +59,7 @@ struct Reconciler<'a> {
     run: Run,
     members: Members,
     endpoints: Endpoints,
+    owners: Owners,
     check_mode: bool,
     reply: Reply,
 }
@@ -89,6 +92,7 @@ fn reconcile(
         call,
         members: Members(members),
         endpoints: Endpoints::default(),
+        owners: Owners::default(),
         check_mode,
         reply: Reply::default(),
     };
@@ -123,6 +127,7 @@ impl Reconciler<'_> {
         match stage {
             _ if interruption.is_some() => self.stop(interruption),
             Stage::Plan => self.plan(),
+            Stage::Listen => self.listen(),
             Stage::Prepare => self.prepare(),
             Stage::Begin => self.begin(),
             Stage::Conclude | Stage::Verify | Stage::Watch => self.conclude(),
@@ -134,7 +139,8 @@ impl Reconciler<'_> {
 
     fn into_reply(mut self, next: Next) -> Reply {
         let has_begun = self.run.holds_lock || self.run.hosts_done > 0 || self.run.awaits_close;
-        let only_checks = matches!(next.stage, Stage::Survey | Stage::Plan) && !has_begun;
+        let only_checks =
+            matches!(next.stage, Stage::Survey | Stage::Plan | Stage::Listen) && !has_begun;
         for Member { host, .. } in self.members.iter() {
             let is_in_doubt = host.spec.status.state.is_in_doubt();
             self.reply

@@ -1,25 +1,30 @@
 //! What follows the exchange of a node's pods: the wait for kube-proxy, the purge, and the probes.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
+use super::listen::unserved_while_detached;
 use super::{Worker, limits};
 use crate::ansible::trace;
 use crate::node::detach::{self, Attempt};
 use crate::node::observe::look;
 use crate::node::probe::Trial;
 use crate::node::retry::{poll, while_busy};
+use crate::node::traffic::Listener;
 use crate::node::{carry, felix, flows, proxy, purge, sysctls, way_to_the_api};
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::PurgeSummary;
 use crate::ownership::{Mode, Policy, survey};
+use crate::rollout::check::Check;
 use crate::rollout::lifecycle::State;
 use crate::rollout::messages;
+use crate::rollout::operation::Operation;
 use crate::rollout::plugin::Traits;
-use crate::rollout::probe::Pod;
+use crate::rollout::probe::{Pod, Probe};
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{NodeTask, Purge};
+use crate::rollout::{some_of, verdict};
 
 impl<'a> Worker<'a> {
     pub(super) fn after(&mut self) -> Result<()> {
@@ -90,8 +95,9 @@ impl<'a> Worker<'a> {
         if verify.purge != Purge::Due {
             carry::yield_sockets(&options, self.report)?;
         }
+        let mut listener = self.listener_after();
         if verify.purge == Purge::Due {
-            let outcome = self.purge_if_it_works(&options)?;
+            let outcome = self.purge_if_it_works(&options, &mut listener)?;
             self.result.purges.push(outcome.clone());
             if let Some(error) = outcome.error {
                 bail!(error);
@@ -99,7 +105,12 @@ impl<'a> Worker<'a> {
         }
         self.settle_sysctls()?;
         trace::timed("wait for Felix", || self.await_felix(felix::settle))?;
+        self.await_health_checks()?;
+        self.count_anew(&mut listener);
         trace::timed("probe", || self.verify())?;
+        self.require_api_route()?;
+        self.compare(listener.as_ref());
+        self.stop_listening_unless_watched();
         let has_no_kube_proxy = verify.mode.is_none() && spec.change != Some(Change::Restore);
         if verify.purge != Purge::NotDue || has_no_kube_proxy {
             self.find_what_kube_proxy_serves(&options.policy)?;
@@ -108,26 +119,86 @@ impl<'a> Worker<'a> {
     }
 
     /// Each further round has fewer probes: those that are silent with the rules too prove nothing.
-    fn purge_if_it_works(&mut self, options: &purge::Options) -> Result<PurgeSummary> {
+    fn purge_if_it_works(
+        &mut self,
+        options: &purge::Options,
+        listener: &mut Option<Listener>,
+    ) -> Result<PurgeSummary> {
+        /// For the clients that fell silent to try again.
+        const RETRY_TIME: Duration = Duration::from_secs(5);
         let probes = &self.host.spec.verify.probes;
         let limits = limits(self.settings.attempts);
-        let mut trial = Trial::prepare(probes, limits, self.earlier_pod())?;
+        let mut trials = [
+            Trial::prepare(probes, limits, self.earlier_pod())?,
+            Trial::prepare(self.api_route(), limits, None)?,
+        ];
+        // After a switch the old rules may serve a pod that the new mode has rightly dropped, which
+        // only the API server can tell.
+        let goes_by_clients =
+            self.run.operation == Operation::Remove && self.settings.checks(Check::Clients);
+        if goes_by_clients {
+            self.count_anew(listener);
+        }
         loop {
-            let mut silent = Vec::new();
+            let (mut silent, mut unserved) = (None, Vec::new());
             let works = || {
-                silent = trial.silent()?;
-                Ok(silent.is_empty())
-            };
-            match detach::try_without(options, self.report, works)? {
-                Attempt::Purged(outcome) => return Ok(outcome),
-                Attempt::Attached { gap, is_intact } => {
-                    let blamed = trial.blame(silent)?;
-                    if !blamed.is_empty() {
-                        bail!(messages::attached_again(&blamed, gap, is_intact));
+                let start = Instant::now();
+                let mut listener = listener.as_mut().filter(|_| goes_by_clients);
+                listener = listener.and_then(|it| it.disregard_the_past().is_ok().then_some(it));
+                for (position, trial) in trials.iter().enumerate() {
+                    let outcomes = trial.silent()?;
+                    if !outcomes.is_empty() {
+                        silent = Some((position, outcomes));
+                        return Ok(false);
                     }
                 }
+                unserved = unserved_while_detached(listener.as_deref(), start.elapsed());
+                Ok(unserved.is_empty())
+            };
+            let (gap, is_intact) = match detach::try_without(options, self.report, works)? {
+                Attempt::Purged(outcome) => return Ok(outcome),
+                Attempt::Attached { gap, is_intact } => (gap, is_intact),
+            };
+            let symptom = match (silent, listener.as_mut()) {
+                (Some((position, silent)), _) => {
+                    verdict::describe(&trials[position].blame(silent)?)
+                }
+                (None, Some(listener)) => {
+                    let blamed = listener.blame(unserved, RETRY_TIME)?;
+                    let groups = some_of(blamed.iter().map(|it| &it.group));
+                    (!blamed.is_empty()).then(|| format!("{groups} got no answer"))
+                }
+                (None, None) => None,
+            };
+            if let Some(symptom) = symptom {
+                bail!(messages::attached_again(&symptom, gap, is_intact));
             }
         }
+    }
+
+    /// Nothing may stand in the way of going back.
+    fn api_route(&self) -> &'a [Probe] {
+        let before = self.host.results.get(&NodeTask::Before);
+        let before = before.filter(|_| self.host.spec.status.state == State::Changing);
+        before.map_or(&[], |it| it.api_route.as_slice())
+    }
+
+    fn require_api_route(&self) -> Result<()> {
+        let probed = self.probe(self.api_route(), self.settings.attempts, None)?;
+        let silent = probed.outcomes.iter().filter(|it| it.error.is_some());
+        verdict::describe(silent).map_or(Ok(()), |symptom| bail!(symptom))
+    }
+
+    /// An agent that takes kube-proxy's ports over by itself tries them up to 10 s apart.
+    fn await_health_checks(&self) -> Result<()> {
+        const HALF_SECONDS: u64 = 25;
+        let spec = &self.host.spec;
+        if spec.change == Some(Change::Remove) && spec.status.state == State::Changing {
+            let mut probes = spec.verify.probes.clone();
+            probes.retain(|it| spec.plugin.takes_over_by_itself(&it.target));
+            self.probe(&probes, HALF_SECONDS, None)?;
+        }
+        Ok(())
     }
 
     /// Only a change that goes forward fails by it: nothing may stand in the way of going back.

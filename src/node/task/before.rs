@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::{Worker, limits};
-use crate::node::{carry, felix, probe, sysctls};
+use crate::node::{api_route, carry, felix, probe, sysctls};
 use crate::ownership::Mode;
 use crate::rollout::check::Check;
 use crate::rollout::operation::Operation;
@@ -14,7 +14,9 @@ use crate::rollout::verdict;
 
 impl Worker<'_> {
     pub(super) fn before(&mut self) -> Result<()> {
+        let listener = self.go_on_listening();
         self.baseline()?;
+        self.find_api_route();
         let change = self.host.spec.change;
         if change == Some(Change::SwitchBack) {
             self.clear_the_way_back();
@@ -39,9 +41,26 @@ impl Worker<'_> {
         if starts_a_mode && self.run.mode == Some(Mode::Ipvs) && !self.check_mode {
             self.await_felix(felix::prepare_for_ipvs)?;
         }
-        match self.run.operation == Operation::Remove && self.settings.rehearse {
-            true => self.rehearse(),
-            false => Ok(()),
+        if self.run.operation == Operation::Remove && self.settings.rehearse {
+            self.rehearse()?;
+        }
+        if let Some(listener) = listener {
+            self.hear_out(listener);
+        }
+        Ok(())
+    }
+
+    fn find_api_route(&mut self) {
+        let answering = api_route::find().and_then(|probe| {
+            let probed = probe::run(probe.as_slice(), limits(2), None)?;
+            Ok(probed.answered().next().cloned())
+        });
+        match answering {
+            Ok(probe) => self.result.api_route = probe,
+            Err(error) => {
+                let line = format!("kubelet's way to the API server: {error:#}");
+                self.result.probed.not_verified.push(line);
+            }
         }
     }
 

@@ -49,7 +49,7 @@ impl Worker<'_> {
         let mut looked = self.report.part();
         let given = Given {
             node_addresses: spec.addresses.clone(),
-            pods: Ranges::of_valid(&Vec::from_iter(run.pod_cidrs.split(',').map(str::trim))),
+            pods: self.pods(),
             service_ranges: Ranges::of_valid(&run.service_cidrs),
             kubelet: release(&spec.kubelet_version),
             wanted_config: run.wanted_config.as_ref(),
@@ -58,6 +58,9 @@ impl Worker<'_> {
         let mut facts = info::facts(&seen, &plan, &options, &given, &mut looked)?;
         let saved = SavedRules::on(&seen.node, &plan, &options, &mut looked.part());
         facts.clean &= saved.is_clean() || options.saved_rules == SavedChoice::Warn;
+        if matches!(run.operation, Operation::Remove | Operation::Rehearse) {
+            self.recall(&seen.node)?;
+        }
         drop((seen, plan));
         if run.mode.is_some_and(|it| it != Mode::Iptables) {
             facts.foreign_ipvs_services = self.foreign_to_kube_proxy(keep)?;
@@ -96,6 +99,9 @@ impl Worker<'_> {
             self.show_what_would_happen(is_dirty.then_some(&options));
         }
         self.report.changed |= would_purge;
+        if run.operation == Operation::Rehearse || has_work && run.batches_follow {
+            self.start_listening();
+        }
         match run.operation {
             Operation::Rehearse => self.baseline().and_then(|()| self.rehearse()),
             Operation::Remove | Operation::Switch if has_work => self.baseline(),

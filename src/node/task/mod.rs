@@ -3,6 +3,7 @@
 mod after;
 mod before;
 mod check;
+mod listen;
 
 use std::thread;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use super::probe::{self, Limits};
-use super::{carry, detach, explain_privileges, machine, purge};
+use super::{carry, detach, explain_privileges, machine, purge, traffic};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::ownership::{Mode, Ranges};
 use crate::rollout::operation::Operation;
@@ -24,17 +25,28 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 pub const MODULE: Module = Module {
     name: "rollout_node",
     about: "One task of the roles that need the API server. Only they call it.",
-    options: &[Opt::new(
-        "call",
-        Kind::Data,
-        "",
-        "The task, and what the run knows. Without it, the host only says which machine it is.",
-    )],
+    options: &[
+        Opt::new(
+            "call",
+            Kind::Data,
+            "",
+            "The task, and what the run knows. Without it, the host only says which machine it is.",
+        ),
+        Opt::new(
+            "stop_listening",
+            Kind::Bool,
+            "false",
+            "In place of a call, at the end of a run.",
+        ),
+    ],
     returns: &["found"],
 };
 
 /// What goes wrong on the node is part of the result: the cluster's next call decides on it.
 pub fn run(args: &Args, report: &mut Report) -> Result<()> {
+    if args.flag("stop_listening") {
+        return traffic::stop().map(drop);
+    }
     let Some(call) = args.data::<NodeCall>("call")? else {
         let result = NodeResult {
             machine: Some(machine::read()?),
@@ -57,6 +69,8 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
         };
         let error = worker.work().map_err(explain_privileges).err();
         worker.result.error = error.map(|it| format!("{it:#}"));
+        worker.result.traffic.is_listening =
+            !call.task.is_on_peer() && worker.listens() && traffic::is_listening();
         Ok(worker.result)
     };
     let results = match &call.hosts[..] {
@@ -114,7 +128,8 @@ impl Worker<'_> {
             NodeTask::Before => self.before(),
             NodeTask::After => self.after(),
             NodeTask::PeerCheck | NodeTask::PeerBefore => self.baseline(),
-            NodeTask::PeerAfter => self.verify(),
+            NodeTask::PeerAfter => self.verify().and_then(|()| self.try_what_is_silent()),
+            NodeTask::Listen => self.finish_listening(),
         }
     }
 

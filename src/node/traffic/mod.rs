@@ -53,6 +53,8 @@ pub struct Timing {
 /// Dropping it ends nothing. Only `stop` does.
 pub struct Listener {
     record: Record,
+    /// What the kernel has counted, and is not to be heard again.
+    past: Heard,
     sources: Sources,
     replacement: Replacement,
 }
@@ -67,7 +69,8 @@ pub struct Reliance {
 
 impl Listener {
     /// For the addresses that kube-proxy serves now. It takes the place of any earlier one.
-    pub fn start(pods: &Ranges) -> Result<Self> {
+    /// `None` where it serves none.
+    pub fn start(pods: &Ranges) -> Result<Option<Self>> {
         stop()?;
         ensure!(
             modules::is_at_least(OLDEST_KERNEL),
@@ -80,16 +83,15 @@ impl Listener {
             baseline: Baseline::default(),
         };
         drop(seen);
-        ensure!(
-            record.portals.has_services(),
-            "kube-proxy serves nothing here"
-        );
+        if !record.portals.has_services() {
+            return Ok(None);
+        }
         let mut listener = Self::of(record, pods)?;
         if let Err(error) = listener.restart() {
             stop()?;
             return Err(error);
         }
-        Ok(listener)
+        Ok(Some(listener))
     }
 
     /// `None` if none was started, or if a reboot or another program has ended it.
@@ -103,6 +105,7 @@ impl Listener {
     fn of(record: Record, pods: &Ranges) -> Result<Self> {
         Ok(Self {
             record,
+            past: Heard::default(),
             sources: Sources::find(pods)?,
             replacement: Replacement::find()?,
         })
@@ -111,8 +114,14 @@ impl Listener {
     /// Counts from zero, for the same addresses.
     pub fn restart(&mut self) -> Result<()> {
         table::write(&self.record.portals.all().collect())?;
-        self.record.began = SystemTime::now();
+        (self.record.began, self.past) = (SystemTime::now(), Heard::default());
         RECORD.write(&self.record)
+    }
+
+    /// As `restart`, for a caller that cannot wait for a transaction: an old kernel checks every table in one.
+    pub fn disregard_the_past(&mut self) -> Result<()> {
+        self.past = table::read(|it| self.sources.of(it))?;
+        Ok(())
     }
 
     /// Waits until it has listened for `time` in all.
@@ -120,7 +129,7 @@ impl Listener {
         sleep(time.saturating_sub(self.elapsed()));
         Ok(Heard {
             seconds: self.elapsed().as_secs(),
-            ..table::read(|it| self.sources.of(it))?
+            ..table::read(|it| self.sources.of(it))?.since(&self.past)
         })
     }
 
@@ -194,7 +203,7 @@ impl Listener {
     }
 
     fn explain(&self, groups: Vec<Unanswered>, heard: &Heard) -> Result<Vec<Silence>> {
-        let in_ipvs = scene::served_by_ipvs(groups.iter().map(|it| it.portal))?;
+        let in_ipvs = scene::listed_in_ipvs()?;
         let explain = |group: Unanswered| Silence {
             kind: self.record.portals.kind(group.portal),
             is_unserved: heard.untranslated.to(group.portal) >= group.connections
@@ -204,6 +213,10 @@ impl Listener {
         };
         Ok(groups.into_iter().map(explain).collect())
     }
+}
+
+pub fn is_listening() -> bool {
+    table::find().is_ok_and(|it| !it.is_empty())
 }
 
 /// Returns whether there was anything to remove.

@@ -7,9 +7,13 @@ use anyhow::{Context, Result};
 
 use super::scene::{Portals, Replacement, Sources};
 use crate::kernel::conntrack::{self, Flow};
+use crate::kernel::link::Links;
 use crate::model::Node;
+use crate::network_plugins::REPLACEMENTS;
 use crate::ownership::Ranges;
+use crate::rollout::check::Findings;
 use crate::rollout::probe::AddressKind;
+use crate::rollout::traffic::verdict::{self, Owner};
 use crate::rollout::traffic::{self, Client, Source, Tally};
 
 const MOST_LISTED: usize = 4096;
@@ -22,6 +26,22 @@ pub struct Recalled {
     pub others: Vec<Client>,
     /// Of port 10256.
     pub pollers: BTreeSet<IpAddr>,
+}
+
+impl Recalled {
+    /// For a node by itself, which does not know whether a replacement is on.
+    pub fn warnings(&self) -> Result<Findings> {
+        let (links, mut product, mut findings) = (Links::open()?, "", Findings::default());
+        for plugin in REPLACEMENTS {
+            product = links.find(plugin.device)?.map_or(product, |_| plugin.name);
+        }
+        verdict::warn_of_recalled(&self.routed, product, |_| Owner::Unknown, &mut findings);
+        if !self.pollers.is_empty() {
+            let polled = verdict::polled_by(&self.pollers);
+            findings.warn(format!("{polled}. The replacement must take that over."));
+        }
+        Ok(findings)
+    }
 }
 
 /// A flow does not say who translated it, so it counts only where nothing else could have.

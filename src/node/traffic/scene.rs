@@ -170,10 +170,14 @@ impl Replacement {
     }
 }
 
+pub fn listed_in_ipvs() -> Result<BTreeSet<Portal>> {
+    let listed = ipvs::list().context("cannot list the IPVS services")?;
+    Ok(listed.iter().filter_map(VirtualService::portal).collect())
+}
+
 /// Those that have a virtual service with a server to send connections to.
 pub fn served_by_ipvs(portals: impl IntoIterator<Item = Portal>) -> Result<BTreeSet<Portal>> {
-    let listed = ipvs::list().context("cannot list the IPVS services")?;
-    let listed = BTreeSet::from_iter(listed.iter().filter_map(VirtualService::portal));
+    let listed = listed_in_ipvs()?;
     let mut served = BTreeSet::new();
     for portal in portals.into_iter().filter(|it| listed.contains(it)) {
         let servers = ipvs::real_servers(portal)?;

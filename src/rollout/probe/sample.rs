@@ -30,6 +30,8 @@ pub struct Sample {
     pub not_verified: Vec<String>,
     /// Named, but there is no such Service.
     pub unknown: Vec<String>,
+    /// The addresses that the operator wants no probe to try.
+    pub spared: BTreeSet<SocketAddr>,
     /// The sampled Services whose pods a NetworkPolicy may close to the nodes.
     pub guarded: BTreeSet<String>,
     /// For `verify`: the places in `targets` of those that lead to one port of one Service.
@@ -78,6 +80,15 @@ pub struct Address {
     pub ports: Vec<u16>,
     /// How many are ready. `None` where that is not known.
     pub endpoints: Option<usize>,
+}
+
+impl Sample {
+    pub fn spares(&self, address: SocketAddr, kind: AddressKind) -> bool {
+        let is_its_node_port =
+            |spared: &SocketAddr| spared.ip().is_unspecified() && spared.port() == address.port();
+        self.spared.contains(&address)
+            || kind == AddressKind::NodePort && self.spared.iter().any(is_its_node_port)
+    }
 }
 
 impl Choice {
@@ -215,6 +226,7 @@ impl Choice {
                 .map(|(names, why)| format!("{}: {why}", some_of(names)))
                 .collect(),
             unknown: unknown.into_iter().collect(),
+            spared: services.iter().flat_map(|it| self.spared(it)).collect(),
         }
     }
 
@@ -237,6 +249,12 @@ impl Choice {
         let ways = groups.iter().flatten();
         targets.extend(ways.filter(|it| it.kind == AddressKind::Cluster).cloned());
         groups
+    }
+
+    fn spared(&self, service: &Service) -> Vec<SocketAddr> {
+        let allowed = BTreeSet::from_iter(self.allowed(service).map(|it| it.target.address));
+        let all = service.addresses.iter().map(|it| it.target.address);
+        all.filter(|it| !allowed.contains(it)).collect()
     }
 
     fn allowed<'a>(&self, service: &'a Service) -> impl Iterator<Item = &'a Address> {
@@ -427,6 +445,8 @@ mod tests {
     fn it_says_what_it_cannot_probe() {
         let named = sample("a/shy b/db c/nothing", "3306");
         assert_eq!(named.unknown, ["c/nothing"]);
+        let spared = Vec::from_iter(named.spared.iter().map(ToString::to_string));
+        assert_eq!(spared, ["10.0.0.4:80", "10.0.0.5:13306"]);
         assert!(matches!(&named.not_verified[..], [it] if it.starts_with("a/shy, b/db: left out")));
         let line = "a/syslog: SCTP, and UDP other than DNS, cannot be probed";
         assert_eq!(sample("", "").not_verified, [line]);

@@ -1,6 +1,7 @@
 //! What a node's real connections show. `docs/traffic.md` tells how they are counted.
 
 pub mod comparison;
+pub mod verdict;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -94,6 +95,15 @@ impl Tally {
         *self.listed.entry((portal, source)).or_default() += count;
     }
 
+    fn since(mut self, past: &Self) -> Self {
+        self.listed.retain(|&(portal, source), count| {
+            *count = count.saturating_sub(past.of(portal, source));
+            *count > 0
+        });
+        self.rest = self.rest.saturating_sub(past.rest);
+        self
+    }
+
     fn of(&self, portal: Portal, source: Source) -> u64 {
         self.listed.get(&(portal, source)).copied().unwrap_or(0)
     }
@@ -113,6 +123,16 @@ impl Tally {
 }
 
 impl Heard {
+    pub fn since(self, past: &Self) -> Self {
+        Self {
+            seconds: self.seconds,
+            opened: self.opened.since(&past.opened),
+            answers: self.answers.since(&past.answers),
+            reached: self.reached.since(&past.reached),
+            untranslated: self.untranslated.since(&past.untranslated),
+        }
+    }
+
     fn answered(&self, portal: Portal, source: Source) -> u64 {
         let mut answers = self.answers.of(portal, source);
         if source == Source::Unnamed {

@@ -6,7 +6,7 @@ pub mod dns;
 pub mod monitoring;
 
 use super::{Findings, replacement, warn_if_forbidden};
-use crate::cluster::objects::{DAEMON_SET, SERVICE, Service};
+use crate::cluster::objects::{DAEMON_SET, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
@@ -29,10 +29,6 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
         None if cluster.daemon_set().is_some() => {
             monitoring::check(cluster, findings);
             dns::check_removal(cluster, findings);
-            if may_have_outside_clients(cluster) {
-                let nodes: Vec<_> = cluster.nodes().collect();
-                findings.warn(replacement::healthz_warning(cluster, &nodes));
-            }
             (
                 "whether monitoring or node-local-dns relies on kube-proxy",
                 "whether node-local-dns runs outside kube-system",
@@ -46,24 +42,8 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
                 "whether MetalLB, kube-vip or node-local-dns runs outside kube-system",
             )
         }
-        Some(Mode::Nftables) if now != to => return warn_of_node_ports(cluster, wanted, findings),
         _ => return,
     };
     warn_if_forbidden(cluster, SERVICE, by_services, findings);
     warn_if_forbidden(cluster, DAEMON_SET, by_daemon_sets, findings);
-}
-
-/// Only the nodes can tell where node ports are in use.
-fn warn_of_node_ports(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Findings) {
-    let lists_none = wanted.is_some_and(|it| it.node_port_addresses().is_empty());
-    if lists_none && may_have_outside_clients(cluster) {
-        findings.warn(
-            "in nftables mode node ports answer only on a node's primary address, unless \
-             nodePortAddresses names others, and never on localhost",
-        );
-    }
-}
-
-fn may_have_outside_clients(cluster: &Snapshot) -> bool {
-    cluster.forbidden.contains(&SERVICE) || cluster.proxied().any(Service::is_exposed)
 }

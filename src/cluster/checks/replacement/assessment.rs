@@ -12,7 +12,7 @@ use crate::cluster::objects::scheduling::{fits, runs_on};
 use crate::cluster::objects::{Node, Object, Service};
 use crate::cluster::snapshot::Snapshot;
 
-/// Of the four products, only the newest Cilium tries a taken port again within seconds.
+/// The playbook refuses this, unless it restarts the agents. The module can only warn.
 const HEALTH_CHECK_PORTS: Omission = Omission {
     services: Affected::HealthCheckNodePort,
     effect: Effect::Doubtful,
@@ -113,6 +113,7 @@ impl<'a> Judge<'a> {
             .cluster
             .daemon_set()
             .is_some_and(|it| runs_on(it, node))
+            && !setup.retries_health_ports
         {
             self.judge_omission(name, &HEALTH_CHECK_PORTS, node, &mut assessment);
         }

@@ -32,7 +32,7 @@ use agent::Agent;
 use assessment::{Judge, Replacing};
 use omission::Omission;
 use route::Route;
-pub use traits::{agent_pods, healthz_warning, traits};
+pub use traits::{agent_pods, traits};
 
 const CHECK: Check = Check::Replacement;
 const PRODUCTS: [&Product; 4] = [

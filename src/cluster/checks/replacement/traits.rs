@@ -1,12 +1,11 @@
 //! What a rollout must know of the replacement on each node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::assessment::{Judge, Replacing};
 use super::{StalePod, agents, calico};
 use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
-use crate::network_plugins;
 use crate::rollout::plugin::{Takeover, Traits};
 
 /// By the Node's name. Empty in a cluster with none of the products.
@@ -44,25 +43,4 @@ pub fn agent_pods(cluster: &Snapshot, nodes: &[&Node]) -> Vec<StalePod> {
         .iter()
         .filter_map(|it| judge.assess(it)?.pod)
         .collect()
-}
-
-/// Nothing in the cluster tells whether a load balancer probes that port.
-pub fn healthz_warning(cluster: &Snapshot, nodes: &[&Node]) -> String {
-    let found = traits(cluster, nodes).into_values();
-    let found: BTreeSet<_> = found.map(|it| (it.healthz, it.product)).collect();
-    let advice = match found.last() {
-        Some((Takeover::ByItself, name)) => format!("{name} takes it over within seconds."),
-        Some((Takeover::AfterRestart, name)) => format!(
-            "{name} answers there only if its agent starts after kube-proxy has gone. If a load \
-             balancer probes that port, set unproxy_restart_agents."
-        ),
-        found => {
-            let product = found.and_then(|(_, name)| network_plugins::named(name));
-            let how = product.map_or("Or have the replacement serve it", |it| {
-                it.how_to_serve_healthz
-            });
-            format!("If a load balancer probes that port, change the probe first. {how}.")
-        }
-    };
-    format!("kube-proxy answers health checks on port 10256. {advice}")
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::cluster::checks::some_of;
 use crate::cluster::objects::scheduling::{has_labels, runs_on};
-use crate::cluster::objects::{ApiKind, DAEMON_SET, Node, Object, pod_spec};
+use crate::cluster::objects::{ApiKind, DAEMON_SET, Node, Object, Service, pod_spec};
 use crate::cluster::snapshot::Snapshot;
 
 pub const RUNTIME_CLASS: ApiKind = ApiKind::new("RuntimeClass", "node.k8s.io/v1", "runtimeclasses");
@@ -28,6 +28,8 @@ pub struct Workloads<'a> {
     kube_virt: Vec<&'a Value>,
     sandboxes: Vec<&'a Value>,
     meshes: Vec<&'static str>,
+    /// The Services to which a pod of Tailscale's operator forwards packets.
+    pub behind_vpn: Vec<String>,
 }
 
 impl<'a> Workloads<'a> {
@@ -41,6 +43,10 @@ impl<'a> Workloads<'a> {
             let mut hooks = cluster.all(WEBHOOKS).flat_map(|all| all.items("/webhooks"));
             hooks.any(|hook| hook.text("/name").ends_with(injector))
         };
+        let is_behind_vpn = |service: &&Service| {
+            service.spec.load_balancer_class.as_deref() == Some("tailscale")
+                || service.annotation("tailscale.com/expose") == Some("true")
+        };
         let meshes = INJECTORS.iter().filter(|it| is_installed(it.0));
         Self {
             kube_virt: (cluster.all(DAEMON_SET))
@@ -48,6 +54,11 @@ impl<'a> Workloads<'a> {
                 .collect(),
             sandboxes: cluster.all(RUNTIME_CLASS).filter(is_sandbox).collect(),
             meshes: meshes.map(|it| it.1).collect(),
+            behind_vpn: cluster
+                .proxied()
+                .filter(is_behind_vpn)
+                .map(Service::full_name)
+                .collect(),
         }
     }
 

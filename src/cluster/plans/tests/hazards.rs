@@ -159,14 +159,6 @@ fn the_checks_judge_the_config_with_the_overrides() {
         .refuses("[strict_arp]")
         .refuses("unproxy_proxy_config");
     said(&switch(&switched(cluster, None, Iptables), Ipvs)).passes();
-
-    let cluster = stock().with(
-        SERVICE,
-        service("web", json!({"ports": [{"nodePort": 30080}]})),
-    );
-    said(&switch(&cluster, Nftables)).warns("only on a node's primary address");
-    let listed = goal(Nftables, json!({"nodePortAddresses": ["0.0.0.0/0"]}));
-    said(&switch(&cluster, listed)).omits("primary address");
 }
 
 #[test]
@@ -202,11 +194,6 @@ fn what_a_removal_would_disturb_is_warned_of() {
         objects.fold(cached(), |cluster, it| cluster.with(kind(&it), it))
     };
     for (phrase, harmful, harmless) in [
-        (
-            "port 10256",
-            hetzner(json!({"hostname": "lb.example"})),
-            cached(),
-        ),
         (
             "kube-system/scrape",
             scraping("kube-proxy"),

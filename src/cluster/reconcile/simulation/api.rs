@@ -13,11 +13,14 @@ use crate::cluster::fetch::Scope;
 use crate::cluster::fetch::pods::Filter;
 use crate::cluster::objects::rollout::{REMOVAL, Revision, SWITCH};
 use crate::cluster::objects::{NAMESPACE, NODE, Node, ObjectRef, POD, Pod, kubeadm, lease};
+use crate::cluster::owners::{During, Owners};
 use crate::cluster::server::{Needs, Server};
 use crate::cluster::services::Endpoints;
 use crate::cluster::snapshot::Snapshot;
+use crate::model::Portal;
 use crate::rollout::probe::Probe;
 use crate::rollout::probe::sample::{Choice, Sample};
+use crate::rollout::traffic::verdict::Owner;
 
 pub struct Api<'a> {
     world: RefCell<&'a mut World>,
@@ -217,5 +220,9 @@ impl Server for Api<'_> {
 
     fn is_gone(&self, _: &mut Endpoints, _: &Probe, _: &str) -> bool {
         false
+    }
+
+    fn owner(&self, _: &mut Owners, _: Portal, _: Option<During>) -> Owner {
+        Owner::Unknown
     }
 }

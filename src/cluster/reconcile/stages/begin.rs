@@ -7,7 +7,6 @@ use crate::cluster::checks::scheduling;
 use crate::cluster::plans::names;
 use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;
-use crate::rollout::check::Findings;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::{MOVED, REVERTED};
 use crate::rollout::operation::Operation;
@@ -140,6 +139,8 @@ impl Reconciler<'_> {
         let (rollout, mut any_moved) = (self.rollout(), false);
         let (mut lines, mut refusals) = (Vec::new(), Refusals::default());
         for member in self.members.in_state_mut(State::Pending) {
+            let directory = (self.server, &mut self.owners);
+            let mut findings = member.check_traffic(NodeTask::Before, &self.run, directory);
             let (name, spec) = (&member.host.name, &member.host.spec);
             let restores = member.changes(Change::Restore);
             let now = member.node(cluster).map(|it| cluster.progress(rollout, it));
@@ -148,7 +149,6 @@ impl Reconciler<'_> {
             any_moved |= is_moved;
             let before = member.seen(NodeTask::Before);
             let error = before.own.and_then(|it| it.error.clone());
-            let mut findings = Findings::default();
             if member.needs_baseline() && before.own.is_some() && error.is_none() {
                 verdict::check_baseline(&member.probes(&self.run), before, &mut findings);
             }
@@ -183,8 +183,7 @@ impl Reconciler<'_> {
 impl Member {
     /// Whether the operator's tasks or a pause follow its first verdict.
     fn is_watched(&self) -> bool {
-        let asks = self.settings.pause.is_some() || self.settings.has(TaskFiles::AfterBatch);
-        asks && !self.changes(Change::HandOver)
+        self.settings.is_watched() && !self.changes(Change::HandOver)
     }
 
     fn begin(&mut self, run: &Run, now: i64, applied: &Applied) {

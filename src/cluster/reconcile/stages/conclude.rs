@@ -140,7 +140,7 @@ impl Reconciler<'_> {
                 true => verdict::Answer::Needed,
                 false => verdict::Answer::Optional,
             };
-            let verdict = match &spec.course {
+            let mut verdict = match &spec.course {
                 Course::Failed(problem) => verdict::Verdict {
                     problems: vec![problem.clone()],
                     ..Default::default()
@@ -149,6 +149,9 @@ impl Reconciler<'_> {
                 Course::GoesOn => verdict::judge(&spec.verify.probes, after, answer, is_gone),
             };
             let purges = after.own.map(|it| it.purges.clone()).unwrap_or_default();
+            if state == State::Changing {
+                member.judge_traffic((self.server, &mut self.owners), &mut verdict);
+            }
             let spec = &mut member.host.spec;
             spec.status.purges.extend(purges);
             spec.status.verified = verdict.verified.iter().map(|it| it.origin).collect();

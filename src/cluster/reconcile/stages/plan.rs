@@ -18,6 +18,8 @@ use crate::rollout::protocol::{Batching, Next};
 use crate::rollout::run::NodeTask;
 use crate::rollout::{messages, verdict};
 
+const MOST_RECALLED: usize = 10;
+
 impl Reconciler<'_> {
     pub fn plan(&mut self) -> Result<Next> {
         let mut needs = preflight::needs(self.run.operation);
@@ -104,6 +106,7 @@ impl Reconciler<'_> {
     }
 
     fn judge_nodes(&mut self, cluster: &Snapshot) {
+        let mut recalled = Vec::new();
         for member in self.members.in_state_mut(State::Unchanged) {
             let Some(result) = member.checked().filter(|it| !it.unreachable).cloned() else {
                 member.take(Event::FallSilent);
@@ -128,6 +131,14 @@ impl Reconciler<'_> {
             if self.check_mode && member.needs_baseline() {
                 member.note_what_was_not_tried(&self.run, NodeTask::Check);
             }
+            let directory = (self.server, &mut self.owners);
+            let of_traffic = member.check_traffic(NodeTask::Check, &self.run, directory);
+            let named = of_traffic
+                .warnings
+                .iter()
+                .map(|it| format!("{}: {it}", member.host.name));
+            recalled.extend(named);
+            findings.extend(of_traffic);
             let status = &mut member.host.spec.status;
             status.checks.extend(findings);
             (status.rehearsal, status.purges) = (result.rehearsal, result.purges);
@@ -136,6 +147,11 @@ impl Reconciler<'_> {
                 None => Event::Unschedule,
             });
         }
+        // The report has them all, each with its node.
+        recalled
+            .into_iter()
+            .take(MOST_RECALLED)
+            .for_each(|it| self.warn(it));
     }
 
     /// A host that cannot be checked does not keep the others from going back.

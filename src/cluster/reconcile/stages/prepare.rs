@@ -4,7 +4,7 @@
 use anyhow::Result;
 
 use crate::cluster::checks::replacement;
-use crate::cluster::plans::Step;
+use crate::cluster::plans::{Plan, Step};
 use crate::cluster::reconcile::{Member, Reconciler};
 use crate::cluster::server::Needs;
 use crate::cluster::snapshot::Snapshot;
@@ -25,9 +25,10 @@ impl Reconciler<'_> {
                 replacements,
                 hazards: false,
             })?;
-            let plan = self.preparations(&cluster).into();
+            let plan: Plan = self.preparations(&cluster).into();
             let applied = self.apply(&plan, self.members.nodes_in(State::Pending))?;
             self.note(&applied.failures);
+            self.note_restarts(&plan);
         }
         for member in self.members.in_state_mut(State::Pending) {
             let has_failed = member.host.spec.course != Course::GoesOn || problem(member).is_some();
@@ -37,6 +38,15 @@ impl Reconciler<'_> {
             }
         }
         Ok(Stage::Begin.into())
+    }
+
+    fn note_restarts(&mut self, plan: &Plan) {
+        for step in &plan.steps {
+            let Step::Restart(pods) = step else { continue };
+            for spec in self.members.iter_mut().map(|it| &mut it.host.spec) {
+                spec.agent_has_restarted |= pods.iter().any(|pod| pod.node == spec.node);
+            }
+        }
     }
 
     /// Notes whether `unproxy_always_after_batch` has yet to run for a host.

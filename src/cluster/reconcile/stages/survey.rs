@@ -71,6 +71,7 @@ impl Reconciler<'_> {
         self.run = Run {
             operation: self.call.operation,
             peers: self.call.peers.clone(),
+            batches_follow: self.goes_on_to_batches(),
             holds_lock: earlier.holds_lock,
             hosts_done: earlier.hosts_done,
             had_affinity: earlier.had_affinity,

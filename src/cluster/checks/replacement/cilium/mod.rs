@@ -197,6 +197,16 @@ fn heed_workloads(setup: &mut Setup, agent: &Agent, node: &Node, translates_pack
             remedy: REMEDY.into(),
         });
     }
+    let behind_vpn = &agent.workloads().behind_vpn;
+    if !translates_packets && !behind_vpn.is_empty() {
+        setup.obstacles.push(Obstacle {
+            problem: format!(
+                "Tailscale's proxies forward packets to {}, and Cilium translates only in sockets",
+                some_of(behind_vpn)
+            ),
+            remedy: REMEDY.into(),
+        });
+    }
     let bypassed = agent.workloads().bypassed_mesh(CILIUM.name, REMEDY);
     setup.warnings.extend(bypassed);
 }

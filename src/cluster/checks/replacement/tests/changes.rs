@@ -3,9 +3,7 @@
 use super::objects::*;
 use super::*;
 use crate::cluster::checks::hazards;
-use crate::cluster::checks::replacement::{
-    agent_pods, check_restore, check_rollback, healthz_warning, traits,
-};
+use crate::cluster::checks::replacement::{agent_pods, check_restore, check_rollback, traits};
 use crate::ownership::Mode::{self, Iptables, Ipvs, Nftables};
 use crate::rollout::plugin::Takeover;
 
@@ -136,48 +134,21 @@ fn kube_router_must_let_a_pod_reach_itself() {
 fn each_product_takes_port_10256_in_its_own_way() {
     let bound = json!({"kube-proxy-replacement-healthz-bind-address": "0.0.0.0:10256"});
     let moved = json!({"antreaProxy": {"serviceHealthCheckServerBindAddress": "0.0.0.0:10257"}});
-    for (objects, takeover, advice) in [
-        (
-            cilium(json!({})),
-            Takeover::Never,
-            "only once kube-proxy has left",
-        ),
-        (
-            cilium(bound),
-            Takeover::AfterRestart,
-            "unproxy_restart_agents",
-        ),
-        (
-            calico(json!({})),
-            Takeover::ByItself,
-            "Calico takes it over",
-        ),
+    for (objects, takeover) in [
+        (cilium(json!({})), Takeover::Never),
+        (cilium(bound), Takeover::AfterRestart),
+        (calico(json!({})), Takeover::ByItself),
         (
             calico(json!({"bpfKubeProxyHealthzPort": 0})),
             Takeover::Never,
-            "bpfKubeProxyHealthzPort",
         ),
-        (
-            antrea(json!({})),
-            Takeover::ByItself,
-            "Antrea takes it over",
-        ),
-        (
-            antrea(moved),
-            Takeover::Never,
-            "serviceHealthCheckServerBindAddress",
-        ),
-        (
-            kube_router("latest", &[]),
-            Takeover::Never,
-            "never serves it",
-        ),
+        (antrea(json!({})), Takeover::ByItself),
+        (antrea(moved), Takeover::Never),
+        (kube_router("latest", &[]), Takeover::Never),
     ] {
         let cluster = cluster(objects);
         let found = &traits(&cluster, &nodes(&cluster))["node2"];
         assert_eq!(found.healthz, takeover);
         assert_eq!(agent_pods(&cluster, &nodes(&cluster))[1].node, "node2");
-        let warning = healthz_warning(&cluster, &nodes(&cluster));
-        assert!(warning.contains(advice), "{warning}");
     }
 }

@@ -250,6 +250,18 @@ fn health_check_node_ports_are_warned_of_while_kube_proxy_holds_them() {
 }
 
 #[test]
+fn a_vpns_proxy_needs_cilium_to_translate_packets() {
+    let said = |settings| {
+        let exposed = special(json!({"loadBalancerClass": "tailscale"}));
+        checked(with(cilium(settings), [exposed]))
+    };
+    said(json!({}))
+        .refuses("default/special")
+        .refuses("hostNamespaceOnly");
+    said(json!({"bpf-lb-sock-hostns-only": "true"})).passes();
+}
+
+#[test]
 fn guests_need_cilium_to_translate_packets() {
     let on_node2 = json!({"nodeSelector": {"kubernetes.io/hostname": "node2"}});
     let class = |name, fields| object(workloads::RUNTIME_CLASS, "", name, fields);
