@@ -1,4 +1,4 @@
-//! A blocking client for untyped objects, with retries and paging. It knows nothing of kube-proxy.
+//! A blocking client, with retries and paging. It knows nothing of kube-proxy.
 
 mod connect;
 mod list;
@@ -13,26 +13,27 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::Method;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::objects::{Object, ObjectRef};
+use super::objects::ObjectRef;
 use crate::ansible::trace;
 pub use list::Query;
 
-const JSON: &str = "application/json";
-const MOST_CONFLICTS: u32 = 10;
+pub const JSON: &str = "application/json";
+pub const MOST_CONFLICTS: u32 = 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Api {
     client: kube::Client,
     runtime: tokio::runtime::Runtime,
-    server: String,
+    /// Its host and port.
+    pub server: String,
     /// How long one request is tried again for.
     patience: Duration,
     /// By how many seconds the server's clock was ahead of this host's in its last reply.
-    clock_offset: Cell<i64>,
+    pub clock_offset: Cell<i64>,
 }
 
 /// The kubeconfig's user may not do that. It holds the server's words.
@@ -69,8 +70,8 @@ impl fmt::Display for Unreachable {
     }
 }
 
-struct Response {
-    status: u16,
+pub struct Response {
+    pub status: u16,
     retry_after: Option<Duration>,
     body: Vec<u8>,
     request: String,
@@ -78,11 +79,11 @@ struct Response {
 
 impl Response {
     /// The Status that a failure comes with. Null if it has none.
-    fn failure(&self) -> Value {
+    pub fn failure(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
     }
 
-    fn success<T: DeserializeOwned>(self) -> Result<T> {
+    pub fn success<T: DeserializeOwned>(self) -> Result<T> {
         let (status, request) = (self.status, &self.request);
         if matches!(status, 200..=299) {
             let foreign = || format!("the reply to {request} is not a Kubernetes API server's");
@@ -103,7 +104,7 @@ impl Response {
         }
     }
 
-    fn unless_missing<T: DeserializeOwned>(self) -> Result<Option<T>> {
+    pub fn unless_missing<T: DeserializeOwned>(self) -> Result<Option<T>> {
         match self.status {
             404 => Ok(None),
             _ => self.success().map(Some),
@@ -131,16 +132,6 @@ impl Api {
         })
     }
 
-    /// Its host and port.
-    pub fn server(&self) -> &str {
-        &self.server
-    }
-
-    /// Seconds since 1970 by the server's clock, once it has answered.
-    pub fn now(&self) -> i64 {
-        Timestamp::now().as_second() + self.clock_offset.get()
-    }
-
     pub fn version(&self) -> Result<String> {
         let reply: Value = self.request(Method::GET, "/version", None)?.success()?;
         let version = reply["gitVersion"].as_str().map(str::to_owned);
@@ -152,98 +143,12 @@ impl Api {
             .unless_missing()
     }
 
-    /// Makes the object what `change` makes of the current one, again if another writer came between.
-    pub fn write(
-        &self,
-        target: &ObjectRef,
-        change: &dyn Fn(Option<Value>) -> Result<Value>,
-    ) -> Result<()> {
-        let mut conflicts = 0;
-        loop {
-            let current: Option<Value> = self.get(target)?;
-            let wanted = change(current.clone())?;
-            let reply = match current {
-                Some(current) if current == wanted => return Ok(()),
-                Some(_) => self.request(Method::PUT, &target.path(), Some(&wanted))?,
-                None => self.request(Method::POST, &target.collection(), Some(&wanted))?,
-            };
-            conflicts += 1;
-            if reply.status != 409 || conflicts == MOST_CONFLICTS {
-                return reply.success::<IgnoredAny>().map(drop);
-            }
-            sleep(Duration::from_millis(50) * conflicts);
-        }
-    }
-
-    /// A merge patch. An object that is gone needs none.
-    pub fn patch(&self, target: &ObjectRef, patch: &Value) -> Result<()> {
-        let reply = self.request(Method::PATCH, &target.path(), Some(patch))?;
-        reply.unless_missing::<IgnoredAny>().map(drop)
-    }
-
-    /// The server's reason, if it would refuse to create this. Nothing is stored.
-    pub fn objection_to(&self, collection: &str, object: &Value) -> Result<Option<String>> {
-        let path = format!("{collection}?dryRun=All");
-        let reply = self.request(Method::POST, &path, Some(object))?;
-        match reply.status {
-            // These say nothing of the object. A 500 that lasts is a webhook that is down.
-            ..=399 | 401 | 429 | 502.. => reply.success::<IgnoredAny>().map(|_| None),
-            _ => Ok(Some(reply.failure().text("/message").to_owned())),
-        }
-    }
-
-    /// Returns the server's reason where a disruption budget forbids it for now, or where the
-    /// pod's namespace is being deleted, which ends it too.
-    pub fn evict(&self, pod: &ObjectRef) -> Result<Option<String>> {
-        let metadata = json!({"name": pod.name, "namespace": pod.namespace});
-        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
-        let path = format!("{}/eviction", pod.path());
-        let reply = self.exchange(Duration::ZERO, Method::POST, &path, Some(&eviction), JSON)?;
-        let failure = reply.failure();
-        let is_terminating = failure.text("/details/causes/0/reason") == "NamespaceTerminating";
-        if is_terminating || matches!(reply.status, 429 | 500..) {
-            let cause = failure.text("/details/causes/0/message");
-            return Ok(Some(
-                format!("{} {cause}", failure.text("/message"))
-                    .trim()
-                    .into(),
-            ));
-        }
-        reply.unless_missing::<IgnoredAny>().map(|_| None)
-    }
-
-    pub fn delete(&self, target: &ObjectRef) -> Result<()> {
-        let options = json!({"propagationPolicy": "Background"});
-        let reply = self.request(Method::DELETE, &target.path(), Some(&options))?;
-        reply.unless_missing::<IgnoredAny>().map(drop)
-    }
-
-    pub fn is_allowed(&self, verb: &str, target: &ObjectRef) -> Result<bool> {
-        let mut parts = target.kind.plural.split('/');
-        let review = json!({
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": {
-                "verb": verb,
-                "group": target.kind.group(),
-                "resource": parts.next(),
-                "subresource": parts.next(),
-                "namespace": target.namespace,
-                // The authorizer is not told the name of an object that is being created.
-                "name": if verb == "create" { "" } else { &target.name },
-            }},
-        });
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-        let reply: Value = self.request(Method::POST, path, Some(&review))?.success()?;
-        Ok(reply["status"]["allowed"] == true)
-    }
-
-    fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response> {
+    pub fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response> {
         self.exchange(self.patience, method, path, body, JSON)
     }
 
     /// Sending twice is safe: a repeated write ends in a conflict, and its caller looks again.
-    fn exchange(
+    pub fn exchange(
         &self,
         patience: Duration,
         method: Method,

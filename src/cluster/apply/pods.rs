@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 
 use super::{Executor, Failure, Failures};
 use crate::cluster::checks::replacement::StalePod;
-use crate::cluster::fetch::pods::Filter;
 use crate::cluster::objects::rollout::{REVISION, Rollout};
 use crate::cluster::objects::{NAMESPACE, Node, Object, POD, Pod, kubeadm};
 use crate::cluster::plans::{Names, Pods};
@@ -65,7 +64,9 @@ impl Executor<'_> {
     ) -> Result<Failures> {
         let labels = selector(&self.server.get(&kubeadm::daemon_set())?.unwrap_or_default());
         self.await_nodes(nodes, self.wait_timeout, then, |nodes| {
-            let pods = self.server.pods(in_system(&labels, Some(nodes)))?;
+            let pods = self
+                .server
+                .pods(Some(NAMESPACE), Some(&labels), Some(nodes))?;
             Ok(laggards(&pods, daemon_set, nodes, until))
         })
     }
@@ -85,7 +86,7 @@ impl Executor<'_> {
         };
         let labels = selector(&own);
         let revisions = self.server.revisions(&labels)?;
-        let pods = self.server.pods(in_system(&labels, None))?;
+        let pods = self.server.pods(Some(NAMESPACE), Some(&labels), None)?;
         let (revision, pods) = Rollout::pods_to_keep(&own, &revisions, &pods).unwrap_or_default();
         let patch = json!({"metadata": {"labels": {REVISION: revision}}});
         pods.iter().try_for_each(|kept| {
@@ -135,10 +136,8 @@ impl Executor<'_> {
         let mut pods = Vec::new();
         for node in nodes {
             self.heartbeat()?;
-            pods.extend(self.server.pods(Filter {
-                nodes: Some(&[node.clone()].into()),
-                ..Filter::default()
-            })?);
+            let (namespace, labels, only) = (None, None, [node.clone()].into());
+            pods.extend(self.server.pods(namespace, labels, Some(&only))?);
         }
         pods.retain(Pod::is_to_evict);
         Ok(pods)
@@ -156,23 +155,11 @@ impl Executor<'_> {
         self.await_nodes(all, self.wait_timeout, None, |waiting| {
             let mut late = Obstacles::new();
             for ((namespace, daemon_set), nodes) in &nodes_of {
-                let pods = self.server.pods(Filter {
-                    namespace: Some(namespace),
-                    labels: None,
-                    nodes: Some(nodes),
-                })?;
+                let pods = self.server.pods(Some(namespace), None, Some(nodes))?;
                 late.extend(laggards(&pods, daemon_set, &(nodes & waiting), Pods::Ready));
             }
             Ok(late)
         })
-    }
-}
-
-fn in_system<'a>(labels: &'a str, nodes: Option<&'a Names>) -> Filter<'a> {
-    Filter {
-        namespace: Some(NAMESPACE),
-        labels: Some(labels),
-        nodes,
     }
 }
 

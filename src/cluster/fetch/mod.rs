@@ -1,18 +1,16 @@
 //! Filling a snapshot from the API server.
 
 mod neighbours;
-pub mod pods;
-
-use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::Value;
 
 use super::api::{Api, Query};
 use super::objects::{
-    ApiKind, DAEMON_SET, DEPLOYMENT, NAMESPACE, NODE, ObjectRef, POD, SERVICE, STATEFUL_SET,
+    ApiKind, DAEMON_SET, DEPLOYMENT, NAMESPACE, NODE, ObjectRef, POD, Pod, SERVICE, STATEFUL_SET,
     Service, backup, kubeadm, rollout, scheduling,
 };
+use super::plans::Names;
 use super::snapshot::{self, Snapshot};
 pub use neighbours::{hazards, replacements};
 
@@ -24,9 +22,9 @@ const SMALL_BATCH: usize = 32;
 pub enum Scope {
     Cluster,
     /// These Nodes, and their pods.
-    Batch(BTreeSet<String>),
+    Batch(Names),
     /// Also the names and labels of the other Nodes, and the pods that no DaemonSet made.
-    BatchAndLabels(BTreeSet<String>),
+    BatchAndLabels(Names),
 }
 
 /// kube-proxy's objects, the Nodes, and the workloads of kube-system.
@@ -51,12 +49,8 @@ pub fn snapshot(api: &Api, scope: &Scope) -> Result<Snapshot> {
                 ..Query::default()
             })?);
             // The DaemonSet controller gives that label to every pod that it makes.
-            let loose = pods::Filter {
-                namespace: Some(NAMESPACE),
-                labels: Some("!pod-template-generation"),
-                nodes: None,
-            };
-            cluster.add_pods(pods::list(api, loose)?);
+            let loose = Some("!pod-template-generation");
+            cluster.add_pods(pods(api, Some(NAMESPACE), loose, None)?);
         }
         // As lists of one, so that they need the same permission as all.
         for name in &batch {
@@ -74,9 +68,37 @@ pub fn snapshot(api: &Api, scope: &Scope) -> Result<Snapshot> {
     Ok(cluster)
 }
 
+/// What is `None` leaves out no pod.
+pub fn pods(
+    api: &Api,
+    namespace: Option<&str>,
+    labels: Option<&str>,
+    nodes: Option<&Names>,
+) -> Result<Vec<Pod>> {
+    let path = POD.collection(namespace);
+    let is_there =
+        |pod: &Pod| nodes.is_none_or(|all| pod.node().is_some_and(|own| all.contains(own)));
+    let list = |node: Option<&String>| {
+        let query = Query {
+            labels,
+            field: node.map(|name| ("spec.nodeName", &**name)),
+            ..Query::default()
+        };
+        api.select(&path, &query, |pod| is_there(&pod).then(|| pod.slimmed()))
+    };
+    let Some(batch) = nodes.filter(|it| it.len() <= SMALL_BATCH) else {
+        return list(None);
+    };
+    let mut found = Vec::new();
+    for node in batch {
+        found.extend(list(Some(node))?);
+    }
+    Ok(found)
+}
+
 impl Scope {
     /// The batch, if that is enough to go by.
-    pub fn narrowed(&self, daemon_set: Option<&Value>) -> Option<&BTreeSet<String>> {
+    pub fn narrowed(&self, daemon_set: Option<&Value>) -> Option<&Names> {
         let is_rolling = |it| rollout::REMOVAL.has_affinity(it) || rollout::SWITCH.has_affinity(it);
         let batch = match self {
             // A rollout's first batch takes an earlier one's labels off all Nodes.
@@ -107,14 +129,7 @@ fn all(api: &Api, cluster: &mut Snapshot, kind: ApiKind, namespace: Option<&str>
         return Ok(());
     }
     match kind {
-        POD => {
-            let filter = pods::Filter {
-                namespace,
-                labels: None,
-                nodes: cluster.batch.as_ref(),
-            };
-            cluster.add_pods(pods::list(api, filter)?);
-        }
+        POD => cluster.add_pods(pods(api, namespace, None, cluster.batch.as_ref())?),
         SERVICE => cluster.add_services(api.list(&path, &Query::default())?),
         _ => {
             for object in api.list(&path, &Query::default())? {

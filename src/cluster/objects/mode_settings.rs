@@ -163,13 +163,9 @@ pub fn write(
     let mut after = before.clone();
     after["mode"] = mode.name().into();
     overrides.merge_into(&mut after);
-    for Carried {
-        section,
-        key,
-        value,
-    } in carried
-    {
-        Overrides::new(json!({*section: {*key: value}}))?.merge_into(&mut after);
+    for setting in carried {
+        let nested = json!({setting.section: {setting.key: setting.value}});
+        Overrides::new(nested)?.merge_into(&mut after);
     }
     for (key, value) in after
         .entries("")

@@ -1,6 +1,7 @@
 //! What is read of a pod.
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ContainerState;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::Deserialize;
 use serde_json::Value;
@@ -67,20 +68,6 @@ struct Status {
 struct ContainerStatus {
     name: String,
     state: ContainerState,
-}
-
-#[derive(Clone, Default, Deserialize)]
-struct ContainerState {
-    waiting: Option<StateDetails>,
-    running: Option<StateDetails>,
-    terminated: Option<StateDetails>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct StateDetails {
-    reason: Option<String>,
-    started_at: Option<Time>,
 }
 
 impl From<Value> for Spec {
@@ -165,9 +152,12 @@ impl Pod {
     /// When the first of these containers that has run did start, or else the pod.
     pub fn started<'a>(&self, containers: impl IntoIterator<Item = &'a str>) -> Option<Timestamp> {
         let own = containers.into_iter().find_map(|name| {
-            let state = &self.containers().find(|it| it.name == name)?.state;
-            let run = state.running.as_ref().or(state.terminated.as_ref());
-            run?.started_at.as_ref()
+            let state = &self.containers().find(|own| own.name == name)?.state;
+            let running = state
+                .running
+                .as_ref()
+                .and_then(|run| run.started_at.as_ref());
+            running.or_else(|| state.terminated.as_ref()?.started_at.as_ref())
         });
         Some(own.or(self.status.start_time.as_ref())?.0)
     }

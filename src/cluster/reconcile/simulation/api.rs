@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use super::world::{AGENT, World, object};
 use crate::cluster::api::{Unavailable, Unreachable};
 use crate::cluster::fetch::Scope;
-use crate::cluster::fetch::pods::Filter;
 use crate::cluster::objects::rollout::{REMOVAL, Revision, SWITCH};
 use crate::cluster::objects::{NAMESPACE, NODE, Node, ObjectRef, POD, Pod, kubeadm, lease};
 use crate::cluster::owners::{During, Owners};
+use crate::cluster::plans::Names;
 use crate::cluster::server::{Needs, Server};
 use crate::cluster::services::Endpoints;
 use crate::cluster::snapshot::Snapshot;
@@ -177,11 +177,16 @@ impl Server for Api<'_> {
         Ok(None)
     }
 
-    fn pods(&self, filter: Filter) -> Result<Vec<Pod>> {
-        let is_wanted = |node: &String| filter.nodes.is_none_or(|nodes| nodes.contains(node));
+    fn pods(
+        &self,
+        namespace: Option<&str>,
+        _: Option<&str>,
+        nodes: Option<&Names>,
+    ) -> Result<Vec<Pod>> {
+        let is_wanted = |node: &String| nodes.is_none_or(|nodes| nodes.contains(node));
         let (world, mut pods) = (self.request()?, Vec::new());
         for (node, machine) in world.machines.iter().filter(|it| is_wanted(it.0)) {
-            if filter.namespace == Some(NAMESPACE) {
+            if namespace == Some(NAMESPACE) {
                 let owners = machine
                     .pod
                     .map(|it| it.daemon_set)

@@ -12,14 +12,11 @@ const CONFIG: &str = "cilium-config";
 /// How the labels and annotations of a Node begin that may be a source.
 const NODE_SETTING: &str = "config.cilium.io/";
 
-/// An item of `--source`. Without a name it is all that pick the node, or the node itself.
+/// An item of `--source`. Without a name it is all of a namespace that pick the node, or the node itself.
 #[derive(Debug, PartialEq)]
 enum Source {
     ConfigMap(ObjectRef),
-    NodeConfigs {
-        namespace: String,
-        name: Option<String>,
-    },
+    NodeConfigs(String, Option<String>),
     Node(Option<String>),
 }
 
@@ -125,7 +122,7 @@ impl<'a> Sources<'a> {
                     since: node.last_written(&key),
                 })
             }
-            Source::NodeConfigs { namespace, name } => {
+            Source::NodeConfigs(namespace, name) => {
                 let applies = |config: &&Value| match name {
                     None => selects(config.at("/spec/nodeSelector"), &node.metadata.labels),
                     Some(name) => config.name() == name,
@@ -156,15 +153,15 @@ fn source(text: &str, own_namespace: &str) -> Option<Source> {
     match kind {
         "config-map" => {
             let (namespace, name) = both.unwrap_or((own_namespace, rest));
-            let target = CONFIG_MAP.at(namespace, &or(name, CONFIG));
+            let target = CONFIG_MAP.at(&or(namespace, own_namespace), &or(name, CONFIG));
             Some(Source::ConfigMap(target))
         }
         "cilium-node-config" => {
             let (namespace, name) = both.unwrap_or((rest, ""));
-            Some(Source::NodeConfigs {
-                namespace: or(namespace, own_namespace),
-                name: given(name),
-            })
+            Some(Source::NodeConfigs(
+                or(namespace, own_namespace),
+                given(name),
+            ))
         }
         "node" => Some(Source::Node(given(both.map_or(rest, |it| it.1)))),
         _ => None,
