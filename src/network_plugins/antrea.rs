@@ -1,4 +1,4 @@
-use super::{AddressKind, Missed, NodePortAddresses, Plugin};
+use super::{AddressKind, Interception, Missed, Plugin};
 
 pub const ANTREA: Plugin = Plugin {
     name: "Antrea",
@@ -6,11 +6,11 @@ pub const ANTREA: Plugin = Plugin {
     configurer: None,
     in_kubespray: None,
     device: "antrea-gw0",
-    is_behind_ipvs: true,
+    interception: Interception::Route,
     policy_chains: &[],
     forward_chain: None,
     node_port_nat: &["antrea", "ANTREA-"],
-    node_port_addresses: NodePortAddresses::All,
+    node_ports: None,
     false_pod: None,
     how_to_serve_healthz: "Antrea serves it from 2.5, unless disableServiceHealthCheckServer or \
                            serviceHealthCheckServerBindAddress says otherwise",

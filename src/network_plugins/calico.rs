@@ -1,4 +1,4 @@
-use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Origin, Plugin};
+use super::{AddressKind, InKubespray, Interception, Missed, Origin, Plugin};
 use crate::model::SCTP;
 
 pub const CALICO: Plugin = Plugin {
@@ -12,11 +12,11 @@ pub const CALICO: Plugin = Plugin {
         overridden_by: &["calico_node_extra_envs.FELIX_BPFENABLED"],
     }),
     device: "bpfin.cali",
-    is_behind_ipvs: true,
+    interception: Interception::RouteForTheHost,
     policy_chains: &["cali-"],
     forward_chain: None,
     node_port_nat: &[],
-    node_port_addresses: NodePortAddresses::All,
+    node_ports: None,
     false_pod: None,
     how_to_serve_healthz: "Calico serves it from 3.31, where bpfKubeProxyHealthzPort is 10256",
     how_to_spare_dns: Some("the annotation projectcalico.org/natExcludeService on that Service"),

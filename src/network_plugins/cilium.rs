@@ -1,4 +1,4 @@
-use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Origin, Plugin};
+use super::{AddressKind, InKubespray, Interception, Missed, NodePortAddresses, Origin, Plugin};
 use crate::model::SCTP;
 
 pub const CILIUM: Plugin = Plugin {
@@ -15,11 +15,11 @@ pub const CILIUM: Plugin = Plugin {
         ],
     }),
     device: "cilium_host",
-    is_behind_ipvs: false,
+    interception: Interception::AheadOfNetfilter,
     policy_chains: &["CILIUM_"],
     forward_chain: Some("CILIUM_FORWARD"),
     node_port_nat: &[],
-    node_port_addresses: NodePortAddresses::OneForEachDevice,
+    node_ports: Some((NodePortAddresses::OneForEachDevice, "nodePort.addresses")),
     false_pod: Some("cilium-health-responder"),
     how_to_serve_healthz: "For Cilium, set kubeProxyReplacementHealthzBindAddr only once kube-proxy \
                            has left the node: an agent that finds the port taken may not start",

@@ -1,4 +1,4 @@
-use super::{AddressKind, InKubespray, Missed, NodePortAddresses, Plugin};
+use super::{AddressKind, InKubespray, Interception, Missed, NodePortAddresses, Plugin};
 
 pub const KUBE_ROUTER: Plugin = Plugin {
     name: "kube-router",
@@ -11,11 +11,11 @@ pub const KUBE_ROUTER: Plugin = Plugin {
         overridden_by: &["kube_router_extra_args.--run-service-proxy"],
     }),
     device: "kube-dummy-if",
-    is_behind_ipvs: true,
+    interception: Interception::Ipvs,
     policy_chains: &["KUBE-ROUTER-", "KUBE-NWPLCY-", "KUBE-POD-FW-"],
     forward_chain: None,
     node_port_nat: &[],
-    node_port_addresses: NodePortAddresses::Primary,
+    node_ports: Some((NodePortAddresses::Primary, "--nodeport-bindon-all-ip")),
     false_pod: None,
     how_to_serve_healthz: "kube-router never serves it",
     how_to_spare_dns: None,

@@ -17,7 +17,11 @@ pub const REPLACEMENTS: [&Plugin; 4] = [&CILIUM, &CALICO, &KUBE_ROUTER, &ANTREA]
 
 /// Of plugins that are known by nothing else.
 const OTHER_POLICY_CHAINS: [&str; 2] = ["WEAVE-NPC", "AZURE-NPM"];
-const OTHER_DEVICES_BEHIND_IPVS: [(&str, &str); 1] = [("ovn-k8s-mp0", "OVN-Kubernetes")];
+const OVN_KUBERNETES: DataPlane = DataPlane {
+    name: "OVN-Kubernetes",
+    device: "ovn-k8s-mp0",
+    interception: Interception::Route,
+};
 
 pub struct Plugin {
     pub name: &'static str,
@@ -28,15 +32,15 @@ pub struct Plugin {
     pub in_kubespray: Option<InKubespray>,
     /// A device that shows it on a node.
     pub device: &'static str,
-    /// The host's Service traffic cannot reach it while kube-proxy's IPVS has the address.
-    pub is_behind_ipvs: bool,
+    pub interception: Interception,
     /// How the iptables chains begin in which it enforces NetworkPolicies.
     pub policy_chains: &'static [&'static str],
     /// The chain in which it accepts all forwarded traffic to and from the pods.
     pub forward_chain: Option<&'static str>,
     /// How its nat tables and chains begin, where those serve node ports and nothing else.
     pub node_port_nat: &'static [&'static str],
-    pub node_port_addresses: NodePortAddresses,
+    /// Where it serves node ports unless this setting says otherwise. `None` for everywhere.
+    pub node_ports: Option<(NodePortAddresses, &'static str)>,
     /// A program that it runs in a network namespace like a pod's.
     pub false_pod: Option<&'static str>,
     /// What has it answer on port 10256, in an order that works.
@@ -59,12 +63,47 @@ pub struct InKubespray {
     pub overridden_by: &'static [&'static str],
 }
 
-/// Where a plugin serves node ports by default.
+/// Where a plugin takes a connection to a Service.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interception {
+    /// In the socket or on a device, so kube-proxy's rules never see it.
+    AheadOfNetfilter,
+    /// The same, except that the host's own are routed to its device.
+    RouteForTheHost,
+    /// All are routed to its device, once netfilter has let them pass.
+    Route,
+    /// With IPVS services of its own.
+    Ipvs,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum NodePortAddresses {
-    All,
     OneForEachDevice,
     Primary,
+}
+
+/// The part of a `Plugin` that is also known of some whose settings are not checked.
+#[derive(Clone, Copy)]
+pub struct DataPlane {
+    pub name: &'static str,
+    pub device: &'static str,
+    pub interception: Interception,
+}
+
+impl DataPlane {
+    /// Whether other hosts' connections reach it before netfilter.
+    pub fn acts_on_devices(&self) -> bool {
+        use Interception::{AheadOfNetfilter, RouteForTheHost};
+        matches!(self.interception, AheadOfNetfilter | RouteForTheHost)
+    }
+
+    /// Whether such a client's connections reach it by a route, and so after netfilter.
+    pub fn is_routed_to_by(&self, client: Origin) -> bool {
+        match self.interception {
+            Interception::RouteForTheHost => client == Origin::Host,
+            other => other == Interception::Route,
+        }
+    }
 }
 
 /// A kind of connection that a replacement left to kube-proxy.
@@ -93,11 +132,13 @@ pub fn is_policy_chain(name: &str) -> bool {
     starts.any(|start| name.starts_with(start))
 }
 
-/// Each with its plugin's name.
-pub fn devices_behind_ipvs() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let behind = REPLACEMENTS.into_iter().filter(|it| it.is_behind_ipvs);
-    let known = behind.map(|it| (it.device, it.name));
-    known.chain(OTHER_DEVICES_BEHIND_IPVS)
+pub fn data_planes() -> impl Iterator<Item = DataPlane> {
+    let known = REPLACEMENTS.map(|plugin| DataPlane {
+        name: plugin.name,
+        device: plugin.device,
+        interception: plugin.interception,
+    });
+    known.into_iter().chain([OVN_KUBERNETES])
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use crate::kernel::nftables::{Ruleset, TableHeader};
 use crate::kernel::xtables::{self, LegacyTable};
 use crate::kernel::{SetNames, address, ip_at, ipset, ipvs, nfacct, sysctl};
 use crate::model::{Address, Backend, Family, NativeTable, Node, Rule, Table, Values};
+use crate::network_plugins::{self, DataPlane};
 use crate::ownership::plan::{Plan, Scope};
 use crate::ownership::{Mode, Notes, Policy, catalog, chains, entrances, frontends, sets};
 
@@ -61,6 +62,15 @@ fn look_in_part(policy: &Policy, scope: Scope, wanted: Wanted) -> Result<(Observ
 /// Also reads the firewalls that hold nothing of kube-proxy's.
 pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
     look_until_settled(policy, Scope::Both, Depth::WithFirewalls)
+}
+
+/// The network plugins whose devices the node has.
+pub fn data_planes() -> Result<Vec<DataPlane>> {
+    let (links, mut found) = (Links::open()?, Vec::new());
+    for plugin in network_plugins::data_planes() {
+        found.extend(links.find(plugin.device)?.map(|_| plugin));
+    }
+    Ok(found)
 }
 
 /// Each pod that starts or ends can interrupt the listing.

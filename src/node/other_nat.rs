@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use super::retry::while_busy;
 use crate::kernel::nat::{self, Translation};
 use crate::model::{Destination, Family, Portal};
+use crate::network_plugins::REPLACEMENTS;
 use crate::ownership::catalog;
 use crate::rollout::probe::AddressKind;
 
@@ -52,10 +53,11 @@ fn may_be_a_replacements(table: &str, chain: &str) -> bool {
 
 fn may_match(nat: &Translation, portal: Portal, kind: AddressKind) -> bool {
     let Translation { family, rule, .. } = nat;
-    // Its rules match by a set, so they look as if for everything. It routes all but node ports.
-    let is_antreas = nat.table == "antrea" || nat.chain.starts_with("ANTREA-");
+    // Such rules match by a set, so they look as if for everything.
+    let mut starts = REPLACEMENTS.iter().flat_map(|it| it.node_port_nat);
+    let is_for_node_ports = starts.any(|it| nat.table.starts_with(it) || nat.chain.starts_with(it));
     *family == Family::of(portal.address)
-        && (!is_antreas || kind == AddressKind::NodePort)
+        && (!is_for_node_ports || kind == AddressKind::NodePort)
         && !matches!(rule.destination, Destination::Host(it) if it != portal.address)
         && rule.protocol.is_none_or(|it| it == portal.protocol)
         && rule.port.is_none_or(|it| it == portal.port)

@@ -7,19 +7,10 @@ use super::firewall::{Decision, Site, Traffic, Walk, is_routable};
 use crate::model::{
     Chain, Family, Field, Member, Node, Rule, TCP, Table, Target, Test, Values, Word, state,
 };
+use crate::network_plugins::{REPLACEMENTS, is_policy_chain};
 
 const HEALTH_CHAINS: [&str; 2] = ["KUBE-NODEPORTS", "KUBE-NODE-PORT"];
 const DEFAULT_MASQUERADE_MARK: u32 = 0x4000;
-/// How the chains begin in which network plugins enforce NetworkPolicies.
-const POLICY_CHAINS: [&str; 7] = [
-    "cali-",
-    "KUBE-ROUTER-",
-    "KUBE-NWPLCY-",
-    "KUBE-POD-FW-",
-    "WEAVE-NPC",
-    "AZURE-NPM",
-    "CILIUM_",
-];
 const MOST_PORTS_IN_A_RULE: usize = 15;
 
 #[derive(Clone, Debug)]
@@ -56,6 +47,20 @@ pub fn relied_on(node: &Node, table: &Table, goes: impl Fn(&str) -> bool) -> Vec
     found.map(|it| it.to_string()).collect()
 }
 
+/// The chain in which a replacement accepts its pods' forwarded traffic, if FORWARD jumps to one.
+pub fn replacements_chain(node: &Node) -> Option<&'static str> {
+    let filters = node.tables.iter().filter(|it| it.name == "filter");
+    let mut rules = filters
+        .filter_map(|it| it.chain("FORWARD"))
+        .flat_map(Chain::rules);
+    rules.find_map(|rule| {
+        let mut known = REPLACEMENTS
+            .iter()
+            .filter_map(|plugin| plugin.forward_chain);
+        known.find(|chain| rule.jump() == Some(chain))
+    })
+}
+
 pub fn find(node: &Node, site: &Site, table: &Table, goes: &dyn Fn(&str) -> bool) -> Vec<Reliance> {
     // kube-proxy writes its IPv6 chains on every node.
     let mut addresses = node.addresses.iter().map(|it| it.net.addr());
@@ -74,8 +79,7 @@ pub fn find(node: &Node, site: &Site, table: &Table, goes: &dyn Fn(&str) -> bool
 
 /// What a NetworkPolicy drops is meant to be dropped, and gets no accept rule.
 fn is_by_a_policy(dropped: &Decision) -> bool {
-    let chain = dropped.chain.unwrap_or_default();
-    POLICY_CHAINS.iter().any(|it| chain.starts_with(it))
+    dropped.chain.is_some_and(is_policy_chain)
 }
 
 /// The jump to one of kube-proxy's chains that accept.
@@ -132,7 +136,10 @@ impl<'a> Hook<'a> {
         let mut service = plain.clone();
         (service.state, service.mark) = (state::NEW | state::DNAT, (bit, true));
 
-        let first_packets = self.walk(vec![service.clone()])?;
+        let needs_kube_proxys_accept = self.site.replacements_chain.is_none();
+        let first_packets = self.walk(Vec::from_iter(
+            needs_kube_proxys_accept.then(|| service.clone()),
+        ))?;
         let rules = [
             format!("-m mark --mark {bit:#x}/{bit:#x}"),
             "-m conntrack --ctstate RELATED,ESTABLISHED".into(),
@@ -150,7 +157,8 @@ impl<'a> Hook<'a> {
         let opened = first_packets
             .accepted
             .iter()
-            .chain(&other_first_packets.accepted);
+            .chain(&other_first_packets.accepted)
+            .filter(|it| it.chain.is_none() || it.chain != self.site.replacements_chain);
         let later = self.walk(opened.flat_map(|it| it.traffic.established()).collect())?;
         // The replies' ports are the clients' own, and say nothing.
         let [_, whole] = plain.established();

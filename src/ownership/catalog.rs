@@ -18,13 +18,7 @@ pub const FORWARD: &str = "KUBE-FORWARD";
 pub const FIREWALL: &str = "KUBE-FIREWALL";
 pub const ROUTE_LOCALNET: &str = "net.ipv4.conf.all.route_localnet";
 pub const IPVS_LINK: &str = "kube-ipvs0";
-pub const ROUTER_LINK: &str = "kube-dummy-if";
-/// A device of each replacement to which the host routes its Service traffic.
-pub const ROUTING_REPLACEMENTS: [(&str, &str); 3] = [
-    ("antrea-gw0", "Antrea"),
-    ("bpfin.cali", "Calico"),
-    ("ovn-k8s-mp0", "OVN-Kubernetes"),
-];
+pub const ROUTER_LINK: &str = crate::network_plugins::KUBE_ROUTER.device;
 
 pub struct ChainName {
     pub table: &'static str,

@@ -26,13 +26,14 @@ use super::purge::Options;
 use super::retry::while_busy;
 use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Entry, Flow};
-use crate::kernel::link::Links;
 use crate::kernel::own_table::Temporary;
 use crate::kernel::{ipvs, signals};
 use crate::model::{Family, Node, Portal, TCP, UDP, VirtualService};
+use crate::node::observe::data_planes;
+use crate::ownership::Mode;
 use crate::ownership::plan::Plan;
 use crate::ownership::summary::Connections;
-use crate::ownership::{Mode, catalog};
+use crate::rollout::probe::Origin;
 use entries::is_carried;
 pub use limits::{TooMany, foresee_loss};
 pub use overlap::masquerade_the_host;
@@ -417,11 +418,7 @@ pub fn clear_the_way(patience: Duration) -> Result<()> {
 
 /// A local route would take every new connection of the host's away from it.
 fn routing_replacement() -> Result<Option<&'static str>> {
-    let links = Links::open()?;
-    for (name, _) in catalog::ROUTING_REPLACEMENTS {
-        if links.find(name)?.is_some() {
-            return Ok(Some(name));
-        }
-    }
-    Ok(None)
+    let mut plugins = data_planes()?.into_iter();
+    let routed_to = plugins.find(|it| it.is_routed_to_by(Origin::Host));
+    Ok(routed_to.map(|it| it.device))
 }

@@ -9,9 +9,9 @@ use anyhow::Result;
 use super::input::{base_chains, precedes_ipvs, walk};
 use super::services::Services;
 use crate::ansible::sample;
-use crate::kernel::link::Links;
 use crate::model::{Family, Field, Node, Portal, Values};
-use crate::network_plugins::{CALICO, CILIUM, is_policy_chain};
+use crate::network_plugins::{DataPlane, is_policy_chain};
+use crate::node::observe::data_planes;
 use crate::ownership::catalog;
 use crate::ownership::firewall::{Site, Traffic, is_routable};
 use crate::rollout::check::{Check, Findings};
@@ -30,11 +30,7 @@ pub enum Successor {
 impl Successor {
     /// `None` beside kube-router, which uses IPVS too.
     pub fn of_a_removal(node: &Node) -> Result<Option<Self>> {
-        let links = Links::open()?;
-        let has_ebpf = links
-            .find(CILIUM.device)?
-            .or(links.find(CALICO.device)?)
-            .is_some();
+        let has_ebpf = data_planes()?.iter().any(DataPlane::acts_on_devices);
         let successor = if has_ebpf {
             Self::Ebpf
         } else {

@@ -106,8 +106,8 @@ fn kinds(node: &Node, site: &Site, services: &Services, family: Family) -> Vec<K
         };
         let site = Site {
             devices: devices.clone(),
-            addresses: Vec::new(),
             pods: site.pods.clone(),
+            ..Site::default()
         };
         Kind {
             name,

@@ -113,8 +113,13 @@ pub fn find(
     let wanted = wanted.as_ref().unwrap_or(&settings);
 
     let services = Services::of(node);
-    let mut without_iptables = host_ports::judge(node, writes_iptables, given.kubelet);
-    without_iptables.extend(accept_rules(options, node, &site, &services, &removal));
+    let host_ports = host_ports::judge(node, writes_iptables, given.kubelet);
+    let accepts_in_nftables = accept_rules(options, node, &site, &services, &removal);
+    site.replacements_chain = accepts::replacements_chain(node);
+    let accepts_after_removal = match site.replacements_chain {
+        Some(_) => accept_rules(options, node, &site, &services, &removal),
+        None => accepts_in_nftables.clone(),
+    };
     let node_ports = NodePorts::observe(node, &site, &services, (&candidates, &settings), primary)?;
     let announcements = local_addresses::announcements(node, &services)?;
     let routes = local_addresses::routes(node, &services)?;
@@ -133,7 +138,8 @@ pub fn find(
             Some(successor) => closed_ports(successor, &|_| true),
             None => Findings::default(),
         },
-        without_iptables.clone(),
+        host_ports.clone(),
+        accepts_after_removal,
         announcements.clone(),
         node_ports.after_a_removal(),
         conntrack_limit::judge(&settings)?,
@@ -147,7 +153,8 @@ pub fn find(
                 vec![routes.clone(), announcements.clone(), opened_by(target)]
             }
             Mode::Nftables => vec![
-                without_iptables.clone(),
+                host_ports.clone(),
+                accepts_in_nftables.clone(),
                 routes.clone(),
                 announcements.clone(),
                 opened_by(target),

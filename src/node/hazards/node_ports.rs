@@ -8,15 +8,15 @@ use anyhow::{Context, Result};
 use super::services::Services;
 use crate::ansible::sample;
 use crate::kernel::conntrack;
-use crate::kernel::link::Links;
 use crate::model::{Family, Node, Portal, TCP};
+use crate::network_plugins::{self, NodePortAddresses, REPLACEMENTS};
+use crate::node::observe::data_planes;
 use crate::node::proxy::Settings;
 use crate::ownership::firewall::{Site, is_routable};
 use crate::ownership::{Mode, Ranges, catalog};
 use crate::rollout::check::{Check, Findings};
 
 const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const CILIUM_LINK: &str = "cilium_host";
 const LOCALHOST_REMEDY: &str =
     "Point those clients at the node's address or the Service's cluster IP";
 
@@ -30,7 +30,8 @@ pub struct NodePorts<'a> {
     in_use: BTreeSet<Portal>,
     /// Counted from 1.31 on, since the boot.
     localhost_connections: u64,
-    has_cilium: bool,
+    /// To which addresses the node's network plugins keep node ports by default.
+    limits: Vec<NodePortAddresses>,
 }
 
 impl<'a> NodePorts<'a> {
@@ -84,7 +85,9 @@ impl<'a> NodePorts<'a> {
             addresses,
             in_use,
             localhost_connections: counter.map_or(0, |it| it.packets),
-            has_cilium: Links::open()?.find(CILIUM_LINK)?.is_some(),
+            limits: (data_planes()?.iter())
+                .filter_map(|it| Some(network_plugins::named(it.name)?.node_ports?.0))
+                .collect(),
         })
     }
 
@@ -126,16 +129,20 @@ impl<'a> NodePorts<'a> {
     /// Every replacement serves the Node's primary addresses, and the probes go only there.
     pub fn after_a_removal(&self) -> Findings {
         const CONSEQUENCE: &str = "where the replacement may not serve them";
-        const REMEDY: &str = "Have it serve those addresses (Cilium: nodePort.addresses; \
-            kube-router: --nodeport-bindon-all-ip), or point the clients at the Node's own";
+        let settings = (REPLACEMENTS.iter())
+            .filter_map(|it| Some(format!("{}: {}", it.name, it.node_ports?.1)));
+        let remedy = format!(
+            "Have it serve those addresses ({}), or point the clients at the Node's own",
+            sample(settings, REPLACEMENTS.len(), "; ")
+        );
         let mut findings = Findings::default();
         let mut add = |is_certain, problem: String, remedy: &str| match is_certain {
             true => findings.refuse(Check::NodePorts, problem, remedy),
             false => findings.warn(format!("{problem}. {remedy}")),
         };
-        // By default kube-router serves only the Node's address, and Cilium one for each device.
-        let has_router = self.node.router_link.is_some();
-        let is_unserved = |it| has_router || self.has_cilium && self.is_secondary(it);
+        let only_primary = self.limits.contains(&NodePortAddresses::Primary);
+        let one_each = self.limits.contains(&NodePortAddresses::OneForEachDevice);
+        let is_unserved = |it| only_primary || one_each && self.is_secondary(it);
         let is_other = |it: &Portal| !self.primary.contains(&it.address);
         for is_certain in [true, false] {
             let (local, others) =
@@ -149,13 +156,13 @@ impl<'a> NodePorts<'a> {
                 let problem = format!(
                     "node ports are in use on addresses that are not the Node's ({others}), {CONSEQUENCE}"
                 );
-                add(is_certain, problem, REMEDY);
+                add(is_certain, problem, &remedy);
             }
         }
         if !self.in_use.iter().any(|it| it.address.is_loopback())
             && let Some(problem) = self.earlier_use(CONSEQUENCE)
         {
-            add(has_router, problem, LOCALHOST_REMEDY);
+            add(only_primary, problem, LOCALHOST_REMEDY);
         }
         findings
     }

@@ -10,6 +10,7 @@ use crate::kernel::namespace::{self, Namespace};
 use crate::kernel::nat;
 use crate::kernel::process::Process;
 use crate::model::Family;
+use crate::network_plugins::REPLACEMENTS;
 use crate::rollout::probe::{Origin, Pod, Probe};
 
 pub struct LivePod {
@@ -83,7 +84,8 @@ fn namespace_of_pod(inode: u64, pids: &[u32]) -> Option<Namespace> {
 
 /// `None` for a namespace that is no pod of this node.
 fn inspect(inode: u64, pids: &[u32]) -> Result<Option<LivePod>> {
-    let Some(namespace) = namespace_of_pod(inode, pids) else {
+    let is_a_helper = pids.iter().any(|pid| is_a_plugins_helper(*pid));
+    let Some(namespace) = namespace_of_pod(inode, pids).filter(|_| !is_a_helper) else {
         return Ok(None);
     };
     // Not so the containers that a pod runs inside itself, or the pods of a node that is a container.
@@ -109,6 +111,13 @@ fn inspect(inode: u64, pids: &[u32]) -> Result<Option<LivePod>> {
         identity,
         namespace,
     }))
+}
+
+/// Its namespace looks like a pod's, and ends whenever the plugin's agent restarts.
+fn is_a_plugins_helper(pid: u32) -> bool {
+    let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let mut helpers = REPLACEMENTS.iter().filter_map(|it| it.false_pod);
+    helpers.any(|it| program.ends_with(it))
 }
 
 /// kubelet puts each pod in a cgroup under `kubepods`, and gives each container this variable, whatever

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::ipvs;
-use crate::kernel::link::Links;
 use crate::model::{Family, Node, Portal, TCP, VirtualService};
+use crate::network_plugins::{DataPlane, Interception};
 use crate::node::hazards::Services;
-use crate::node::observe::addresses;
+use crate::node::observe::{addresses, data_planes};
 use crate::node::other_nat::OtherNat;
 use crate::node::probe::pod_addresses;
+use crate::ownership::Ranges;
 use crate::ownership::firewall::{Site, is_routable};
-use crate::ownership::{Ranges, catalog};
 use crate::rollout::plugin::HEALTHZ_PORT;
 use crate::rollout::probe::{AddressKind, Origin};
 use crate::rollout::traffic::{Client, Source, Tally};
@@ -128,36 +128,31 @@ impl Sources {
 /// The ways in which one can act that a count at kube-proxy's rules does not show.
 pub struct Replacement {
     pub nat: OtherNat,
-    /// The products to which the node routes Service traffic.
-    routed: Vec<&'static str>,
-    has_kube_router: bool,
+    plugins: Vec<DataPlane>,
 }
 
 impl Replacement {
     pub fn find() -> Result<Self> {
-        let (links, mut routed) = (Links::open()?, Vec::new());
-        for (device, product) in catalog::ROUTING_REPLACEMENTS {
-            routed.extend(links.find(device)?.map(|_| product));
-        }
         Ok(Self {
             nat: OtherNat::find()?,
-            routed,
-            has_kube_router: links.find(catalog::ROUTER_LINK)?.is_some(),
+            plugins: data_planes()?,
         })
     }
 
     /// The product that takes such a client's connections once netfilter has let them pass.
-    /// Calico's programs on the devices take all but the host's own before that.
     pub fn behind_netfilter(&self, origin: Origin) -> Option<&'static str> {
-        let mut routed = self.routed.iter().copied();
-        routed.find(|it| origin == Origin::Host || *it != "Calico")
+        let routed_to = self.plugins.iter().find(|it| it.is_routed_to_by(origin));
+        routed_to.map(|it| it.name)
     }
 
     /// Why the client may be served without kube-proxy, though kube-proxy serves it now.
     pub fn may_serve_later(&self, client: &Client) -> Option<String> {
         let origin = client.source.origin();
-        let in_ipvs = self.has_kube_router.then_some("kube-router");
-        if let Some(product) = in_ipvs.or(self.behind_netfilter(origin)) {
+        let in_ipvs = self
+            .plugins
+            .iter()
+            .find(|it| it.interception == Interception::Ipvs);
+        if let Some(product) = in_ipvs.map(|it| it.name).or(self.behind_netfilter(origin)) {
             return Some(format!("{product} acts after kube-proxy's rules"));
         }
         if let Some(chain) = self.nat.not_ahead_of_kube_proxy(client.portal, client.kind) {

@@ -24,6 +24,8 @@ pub struct Site {
     /// Where other hosts reach the node.
     pub addresses: Vec<IpAddr>,
     pub pods: super::Ranges,
+    /// Where a replacement is to serve the Services and accepts its pods' traffic: that chain.
+    pub replacements_chain: Option<&'static str>,
 }
 
 impl Site {
@@ -43,7 +45,7 @@ impl Site {
         Self {
             devices: node.uplinks.clone(),
             addresses: addresses.iter().map(|it| it.net.addr()).collect(),
-            pods: Default::default(),
+            ..Self::default()
         }
     }
 

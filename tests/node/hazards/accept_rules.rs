@@ -71,6 +71,36 @@ fn forwarded_traffic_is_judged_as_the_kernel_treats_it() {
     }
 }
 
+/// The chain is a stand-in with the rules that Cilium writes, and the pod's device has its name.
+#[test]
+fn a_removal_passes_where_cilium_accepts_its_pods_traffic() {
+    for backend in BACKENDS {
+        on_new_node(backend, |node| {
+            node.sh(&format!(
+                "{}\n{IPTABLES_MODE}\nipt {STRICT}; ipt -N CILIUM_FORWARD; ipt -I FORWARD -j CILIUM_FORWARD
+                for way in '-o cilium_host' '-i cilium_host' '-i lxc+' '-i cilium_net'; do
+                    ipt -A CILIUM_FORWARD $way -j ACCEPT
+                done
+                ip route add 10.233.64.0/18 via 10.233.64.2 dev cilium_host",
+                NEIGHBOURS.replace("cni0", "cilium_host")
+            ));
+            assert_eq!(hazards(node, "remove"), nothing(), "{backend}");
+            // kube-proxy would go on forwarding to endpoints that are no pods.
+            Refuses(&["Service traffic"]).check(
+                &hazards(node, "nftables"),
+                "accept_rules",
+                backend,
+            );
+
+            node.sh("ipt -A FORWARD -i wg0 -j ACCEPT");
+            Refuses(&["replies", "wg0"]).check(&hazards(node, "remove"), "accept_rules", backend);
+
+            node.sh("ipt -F KUBE-FORWARD");
+            assert!(gets_through(node, "forward", "client", "198.18.0.1/30514"));
+        });
+    }
+}
+
 /// Runs the rules that the refusals quote, as an operator would.
 fn follow_the_remedies(node: &Node) {
     for refusal in hazards(node, "remove")["refusals"].as_array().unwrap() {

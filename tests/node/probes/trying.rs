@@ -1,4 +1,5 @@
 use std::net::UdpSocket;
+use std::process::Stdio;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -99,6 +100,25 @@ fn only_a_plain_pod_of_this_node_is_used() {
         let probed = run(&probes(&[WEB]), LIMITS, None).unwrap();
         assert_eq!(pod_address(&probed), "10.244.4.2");
         drop(meshed);
+    });
+}
+
+/// A copy of `cat` stands in for the responder.
+#[test]
+fn ciliums_health_namespace_is_no_pod() {
+    served(|node, _| {
+        let health = Neighbour::cabled(node, 1, true);
+        let _plain = Neighbour::cabled(node, 2, true);
+        let chosen = || pod_address(&run(&probes(&[WEB]), LIMITS, None).unwrap());
+        assert_eq!(chosen(), "10.244.1.2");
+
+        let program = "/run/cilium-health-responder";
+        node.sh(&format!("cp /bin/cat {program}"));
+        let mut command = node.command(program);
+        command.stdin(Stdio::piped());
+        let mut responder = health.inside(|| command.spawn().unwrap());
+        assert_eq!(chosen(), "10.244.2.2");
+        responder.wait().unwrap();
     });
 }
 

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use anyhow::Result;
 
 use super::ipvs;
-use crate::kernel::link::Links;
+use crate::network_plugins::Interception;
 use crate::node::carry;
+use crate::node::observe::data_planes;
 use crate::node::other_nat::OtherNat;
-use crate::ownership::catalog;
 use crate::rollout::probe::{AddressKind, Target};
 
 pub struct BlindSpots {
@@ -20,16 +20,13 @@ pub struct BlindSpots {
 
 impl BlindSpots {
     pub fn find() -> Result<Self> {
-        let (links, mut behind_ipvs) = (Links::open()?, None);
         // In IPVS mode the host routes nothing to a replacement: each Service address is its own.
-        let in_ipvs = (catalog::ROUTER_LINK, "kube-router");
-        for (device, product) in [in_ipvs].into_iter().chain(catalog::ROUTING_REPLACEMENTS) {
-            behind_ipvs = behind_ipvs.or(links.find(device)?.map(|_| product));
-        }
+        let mut plugins = data_planes()?.into_iter();
+        let behind = plugins.find(|it| it.interception != Interception::AheadOfNetfilter);
         Ok(Self {
             nat: OtherNat::find()?,
             in_ipvs: ipvs::Services::find()?,
-            behind_ipvs,
+            behind_ipvs: behind.map(|it| it.name),
             kept_local: carry::routes_in_the_way()?,
         })
     }
