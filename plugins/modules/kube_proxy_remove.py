@@ -51,6 +51,8 @@ options:
       - V(owner) requires kube-proxy to be kubeadm's.
       - V(dependents) keeps the ConfigMap or the ServiceAccount if another workload uses it.
       - V(version) requires a restored image to fit the cluster's version.
+      - V(service_addresses) requires, beside Cilium 1.19.0 to 1.19.4, that no load balancer IP is
+        the address of a Node or of the API server.
       - V(foreign_ipvs) requires that a kube-proxy which is restored in nftables mode can be kept
         from flushing kube-router's IPVS services.
       - V(hairpin) requires kube-router to let a pod reach itself through its own Service.
@@ -58,7 +60,15 @@ options:
         conntrack table, which the nodes would lose at their next boot.
     type: list
     elements: str
-    choices: [replacement, owner, dependents, version, foreign_ipvs, hairpin, conntrack_limit]
+    choices:
+      - replacement
+      - owner
+      - dependents
+      - version
+      - foreign_ipvs
+      - hairpin
+      - service_addresses
+      - conntrack_limit
     default: []
   backup:
     description:

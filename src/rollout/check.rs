@@ -52,7 +52,7 @@ checks! {
     ServiceRoute = "service_route", ROLES;
     Gap = "gap", ROLES | SWITCH;
     ModeSettings = "mode_settings", ROLES | SWITCH;
-    ServiceAddresses = "service_addresses", ROLES | SWITCH;
+    ServiceAddresses = "service_addresses", ROLES | REMOVE | SWITCH;
     Scheduling = "scheduling", ROLES;
     Connections = "connections", ROLES;
     Clients = "clients", ROLES;

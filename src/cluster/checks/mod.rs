@@ -9,6 +9,7 @@ pub mod owner;
 mod program;
 pub mod replacement;
 pub mod scheduling;
+mod shared_addresses;
 pub mod version;
 
 use super::objects::ApiKind;

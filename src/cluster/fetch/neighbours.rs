@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{all, one};
 use crate::cluster::api::{Api, Forbidden};
 use crate::cluster::checks::hazards::{balancers, dns, monitoring};
-use crate::cluster::checks::replacement::{self, calico};
+use crate::cluster::checks::replacement::{self};
 use crate::cluster::objects::{ApiKind, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Object, POD, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
@@ -44,9 +44,11 @@ pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
     for kind in [DAEMON_SET, SERVICE, monitoring::POD_MONITOR] {
         all_if_allowed(api, cluster, kind)?;
     }
-    if replacement::agents(cluster).any(|it| it.is(&calico::PRODUCT)) {
+    // Only those with settings of their own kinds judge a change by more than their DaemonSet.
+    let kind = replacement::agents(cluster).find_map(|it| it.product.settings.first());
+    if let Some(kind) = kind {
         let outcome = replacements(api, cluster);
-        unless_forbidden(cluster, calico::FELIX, outcome)?;
+        unless_forbidden(cluster, *kind, outcome)?;
     }
     if balancers::has_metallb(cluster) {
         all_if_allowed(api, cluster, balancers::LAYER_2)?;

@@ -53,6 +53,9 @@ struct Written {
 }
 
 impl Node {
+    /// The types of its addresses that are no names.
+    pub const OWN_ADDRESSES: [&str; 2] = ["InternalIP", "ExternalIP"];
+
     pub fn name(&self) -> &str {
         &self.metadata.name
     }
@@ -104,7 +107,7 @@ impl Node {
             boot_id: self.info().boot_id.clone(),
             system_uuid: self.info().system_uuid.clone(),
             machine_id: self.info().machine_id.clone(),
-            addresses: self.addresses(&["InternalIP", "ExternalIP"]).collect(),
+            addresses: self.addresses(&Self::OWN_ADDRESSES).collect(),
         }
     }
 }

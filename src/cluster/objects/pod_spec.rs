@@ -87,8 +87,12 @@ pub fn image_pointer(daemon_set: &Value) -> String {
 }
 
 pub fn image_release(image: &str) -> Option<(u32, u32)> {
+    crate::model::release(image_tag(image)?)
+}
+
+pub fn image_tag(image: &str) -> Option<&str> {
     let file = image.split('@').next()?.rsplit('/').next()?;
-    crate::model::release(file.split_once(':')?.1)
+    Some(file.split_once(':')?.1)
 }
 
 /// The names of the ConfigMaps that it mounts or takes variables from.

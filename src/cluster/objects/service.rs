@@ -14,6 +14,10 @@ const NOT_KUBE_PROXYS: [&str; 2] = [
     "service.kubernetes.io/service-proxy-name",
     "service.kubernetes.io/headless",
 ];
+const TOPOLOGY_MODE: [&str; 2] = [
+    "service.kubernetes.io/topology-mode",
+    "service.kubernetes.io/topology-aware-hints",
+];
 /// On an EndpointSlice.
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -50,6 +54,7 @@ pub struct Spec {
     pub load_balancer_source_ranges: Vec<String>,
     pub internal_traffic_policy: Option<String>,
     pub external_traffic_policy: Option<String>,
+    traffic_distribution: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -135,6 +140,12 @@ impl Service {
 
     pub fn node_ports(&self) -> impl Iterator<Item = u16> {
         self.spec.ports.iter().filter_map(|it| it.node_port)
+    }
+
+    /// Whether it asks for the endpoints in the client's zone, or on its node.
+    pub fn prefers_near_endpoints(&self) -> bool {
+        let mut modes = TOPOLOGY_MODE.iter().filter_map(|key| self.annotation(key));
+        self.spec.traffic_distribution.is_some() || modes.any(|it| it.eq_ignore_ascii_case("auto"))
     }
 }
 

@@ -104,6 +104,12 @@ impl<'a> Agent<'a> {
         own.is_some_and(|it| it < release)
     }
 
+    /// The third number of its version. `None` where the tag has none.
+    pub fn patch_release(&self) -> Option<u32> {
+        let tag = pod_spec::image_tag(self.program.container.text("/image"))?;
+        tag.split(['.', '-', '+', '_']).nth(2)?.parse().ok()
+    }
+
     pub fn is_on(&self, node: &Node) -> bool {
         self.setup(node).is_ok_and(|it| it.is_on)
     }

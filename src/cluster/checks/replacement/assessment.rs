@@ -164,7 +164,7 @@ impl<'a> Judge<'a> {
         let entry = self.omitted.entry((omission.clone(), cached.collect()));
         let names = entry.or_insert_with_key(|(_, cached)| {
             let all = self.cluster.proxied();
-            let omitted = all.filter(|service| omission.services.include(service));
+            let omitted = all.filter(|service| omission.services.include(service, self.cluster));
             let mut names = Vec::from_iter(omitted.map(Service::full_name));
             names.retain(|name| !cached.contains(name));
             (!names.is_empty()).then(|| some_of(names))

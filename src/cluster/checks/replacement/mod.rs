@@ -178,7 +178,7 @@ pub fn singles_out(cluster: &Snapshot, service: &Service) -> bool {
         let mut setups = cluster.nodes().filter_map(|node| agent.setup(node).ok());
         setups.any(|setup| {
             let mut omitted = setup.omissions.iter().map(|omission| &omission.services);
-            omitted.any(|services| services.are_singled_out() && services.include(service))
+            omitted.any(|services| services.are_singled_out() && services.include(service, cluster))
         })
     })
 }

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::cluster::objects::Service;
 use crate::cluster::objects::service::Transport;
+use crate::cluster::objects::{Node, Service};
+use crate::cluster::snapshot::Snapshot;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Omission {
@@ -65,6 +66,12 @@ pub enum Affected {
     NodePortOutside(u16, u16),
     /// kube-proxy lets only some sources reach one of their balancers' addresses.
     SourceRanges,
+    /// They have source ranges, and this annotation is `deny`.
+    SourceRangesDeniedBy(&'static str),
+    /// They ask for the endpoints near the client.
+    Topology,
+    /// They have an external IP that is no Node's address.
+    ExternalAddressOffTheNodes,
 }
 
 impl Affected {
@@ -77,7 +84,7 @@ impl Affected {
         }
     }
 
-    pub fn include(&self, service: &Service) -> bool {
+    pub fn include(&self, service: &Service, cluster: &Snapshot) -> bool {
         let mut sctp = service
             .spec
             .ports
@@ -100,7 +107,8 @@ impl Affected {
             Self::NarrowedToOneType(key) => match service.annotation(key) {
                 Some("NodePort" | "LoadBalancer") => true,
                 Some("ClusterIP") => {
-                    Self::NodePort.include(service) || service.balancer_addresses().next().is_some()
+                    service.node_ports().next().is_some()
+                        || service.balancer_addresses().next().is_some()
                 }
                 _ => false,
             },
@@ -141,6 +149,17 @@ impl Affected {
                     own.map(IpNet::prefix_len).min() > Some(0)
                 })
             }
+            Self::SourceRangesDeniedBy(key) => {
+                !service.spec.load_balancer_source_ranges.is_empty()
+                    && (service.annotation(key)).is_some_and(|it| it.eq_ignore_ascii_case("deny"))
+            }
+            Self::Topology => service.prefers_near_endpoints(),
+            Self::ExternalAddressOffTheNodes => service.external_addresses().any(|address| {
+                let mut own = cluster
+                    .nodes()
+                    .flat_map(|node| node.addresses(&Node::OWN_ADDRESSES));
+                own.all(|own| own != address)
+            }),
         }
     }
 

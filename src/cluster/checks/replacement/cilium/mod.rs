@@ -1,6 +1,7 @@
 //! Cilium's kube-proxy replacement.
 
 mod settings;
+mod wildcards;
 
 use super::omission::{Affected, Effect};
 use super::route::Route;
@@ -35,7 +36,7 @@ pub const PRODUCT: Product = Product {
     },
     setup,
     varies_by_node: true,
-    check_change: |_, _, _, _| {},
+    check_change: wildcards::check,
     check_restore: |_, _, _, _| {},
     how_to_turn_on: "Set kubeProxyReplacement=true in its chart, or in a CiliumNodeConfig \
                      for these nodes, and restart its pods. That breaks open connections to \
@@ -60,7 +61,7 @@ fn agents_settings<'a>(agent: &Agent<'a>) -> Sources<'a> {
 fn setup(agent: &Agent, node: &Node) -> Result<Setup, Unreadable> {
     let settings = agents_settings(agent);
     let mut since = None;
-    let mut read = |key, default: &str| {
+    let mut read = |key: &str, default: &str| {
         let found = settings.get(key, node)?;
         since = since.max(found.as_ref().and_then(|setting| setting.since));
         Ok(found.map_or_else(|| default.to_owned(), |setting| setting.value))
@@ -119,6 +120,7 @@ fn setup(agent: &Agent, node: &Node) -> Result<Setup, Unreadable> {
             "Set nodePort.range in its chart to the API server's --service-node-port-range",
         ));
     heed_annotations(&mut setup, node);
+    heed_clients(&mut setup, agent, &mut read)?;
     // Turning the replacement on turns the socket balancer on, whatever bpf-lb-sock says.
     if !is_true(&read("bpf-lb-sock-hostns-only", "false")?) {
         // These two keep the translation of packets, which the socket balancer otherwise ends.
@@ -155,6 +157,11 @@ fn heed_annotations(setup: &mut Setup, node: &Node) {
     const NODE_SELECTOR: &str = "service.cilium.io/node-selector";
     let remedy = "Take it off those Services, or skip this check if that is meant";
     setup.omissions.extend([
+        Affected::SourceRangesDeniedBy("service.cilium.io/src-ranges-policy").since(
+            "the annotation service.cilium.io/src-ranges-policy has it refuse the clients in \
+             their loadBalancerSourceRanges, and admit all others",
+            remedy,
+        ),
         Affected::NarrowedToOneType("service.cilium.io/type").since(
             "the annotation service.cilium.io/type leaves them only one kind of address",
             remedy,
@@ -169,6 +176,45 @@ fn heed_annotations(setup: &mut Setup, node: &Node) {
         "Check that no other node needs them",
     );
     setup.omissions.push(doubt.with(Effect::Doubtful));
+}
+
+/// Where it serves a Service to other clients than kube-proxy does, or from other endpoints.
+fn heed_clients(
+    setup: &mut Setup,
+    agent: &Agent,
+    read: &mut impl FnMut(&str, &str) -> Result<String, Unreadable>,
+) -> Result<(), Unreadable> {
+    let far = Affected::Topology.since(
+        "enable-service-topology is not true, so it ignores their trafficDistribution or \
+         topology mode, and sends their traffic to every zone",
+        "Set loadBalancer.serviceTopology=true in its chart",
+    );
+    let heeds_topology = is_true(&read("enable-service-topology", "false")?);
+    setup.omit_if(!heeds_topology, far.with(Effect::Doubtful));
+
+    let untranslated = Affected::ExternalAddressOffTheNodes.since(
+        "for pods and nodes it translates an external IP only on a node that has that address",
+        "If they use those addresses and no node holds them, set \
+         bpf.disableExternalIPMitigation=true in its chart",
+    );
+    let translates_all = is_true(&read("disable-external-ip-mitigation", "false")?);
+    setup.omit_if(!translates_all, untranslated.with(Effect::Doubtful));
+
+    // From 1.19 it always checks them.
+    let checks_ranges =
+        !agent.is_before((1, 19)) || is_true(&read("enable-svc-source-range-check", "true")?);
+    setup.omissions.push(match checks_ranges {
+        true => Affected::SourceRanges
+            .since(
+                "it applies loadBalancerSourceRanges only to clients outside the cluster",
+                "If pods must be kept out, use a NetworkPolicy",
+            )
+            .with(Effect::Doubtful),
+        false => Affected::SourceRanges
+            .since("enable-svc-source-range-check is false", "Set it to true")
+            .with(Effect::Opened),
+    });
+    Ok(())
 }
 
 /// The chart writes it as `FIRST,LAST`.

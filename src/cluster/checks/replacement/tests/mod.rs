@@ -2,6 +2,7 @@
 //! published charts and manifests.
 
 mod changes;
+mod cilium_clients;
 pub mod objects;
 mod routes;
 mod services;
