@@ -1,7 +1,7 @@
 """Open connections through the playbooks, and a detach beside the real kube-proxy."""
 
 import json
-import re
+import os
 import socket
 
 from lab import held
@@ -22,8 +22,7 @@ STATSD = [
 
 def test_the_check_and_the_run_count_what_the_client_keeps(cluster, play, tmp_path):
     def counts(*flags):
-        said = play(REMOVE, "--limit=node1", *flags, unproxy_report=str(report))
-        assert re.search(r"UDP sockets.* python\S* \(pid \d+\)", said)
+        play(REMOVE, "--limit=node1", *flags, unproxy_report=str(report))
         found = json.loads(report.read_text())["nodes"]["node1"]["connections"]
         return found["kept"], found["lost"]
 
@@ -47,7 +46,9 @@ def test_after_a_restore_no_rule_of_ours_decides_for_a_udp_socket(cluster, play)
     with socket_on(node, kind=socket.SOCK_DGRAM) as client, installed(cluster, STATSD):
         eventually("it is served", lambda: "default/statsd cluster" in node.sh("iptables-nft-save"))
         client.connect(("10.96.0.125", 8125))
-        play(REMOVE, "--limit=node1")
+        said = " ".join(play(REMOVE, "--limit=node1").split())
+        assert "UDP sockets will stay with one endpoint" in said
+        assert f"(pid {os.getpid()})" in said
         assert "udp-sockets-v1" in node.sh("nft list ruleset")
         play(RESTORE)
         assert "unproxy" not in node.sh("nft list tables")

@@ -15,12 +15,12 @@ def test_saved_rules_stop_a_removal_until_a_variable_says_what_to_do(cluster, pl
     try:
         with unchanged(cluster):
             said = play(REMOVE, "--limit=node1", fails=True)
-        assert f"[saved_rules] {SAVED}" in said
+        assert f"[saved_rules] node1: {SAVED}" in said
         play(REMOVE, "--limit=node1", unproxy_saved_rules="warn")
-        assert "KUBE-SERVICES" in node.sh(f"cat {SAVED}")
+        assert ":KUBE-SERVICES" in node.sh(f"cat {SAVED}")
         # By now only the file is left to purge.
         play(REMOVE, "--limit=node1", unproxy_saved_rules="purge")
-        assert "KUBE-SERVICES" not in node.sh(f"cat {SAVED}")
+        assert ":KUBE-SERVICES" not in node.sh(f"cat {SAVED}")
     finally:
         node.sh("rm -r /etc/iptables")
 
