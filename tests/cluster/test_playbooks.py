@@ -130,7 +130,7 @@ def test_a_node_that_goes_down_after_the_check_is_left_for_later(cluster, play):
         assert "this play has no serial" in play(yaml_file(cluster, whole), fails=True)
     own = yaml_file(cluster, whole | {"serial": "100%", "tasks": tasks})
     probe = {"unproxy_probe_node_port": NODE_PORT, "unproxy_probe_from": "control"}
-    said = play(own, **probe)
+    said = play(own, fails=True, **probe)
     assert "[node2 -> control]" in said
     assert "not yet removed from node1, node3" in said
     assert marks(cluster) == {"node2": "finished"}
