@@ -83,9 +83,9 @@ def _rehearsal(rehearsal: Any) -> dict[str, Any] | None:
 
 def _probe(probe: Mapping[str, Any]) -> dict[str, Any]:
     target = probe["target"]
-    return {"from": probe["origin"]} | {
-        key: target[key] for key in ("address", "protocol", "kind", "service")
-    }
+    shown = {key: target[key] for key in ("address", "protocol", "kind")}
+    # Format 1 has text there, also for an address that the operator gave.
+    return {"from": probe["origin"], **shown, "service": target["service"] or ""}
 
 
 def _sum(counts: Iterable[Mapping[str, int] | None]) -> dict[str, int]:

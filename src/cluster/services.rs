@@ -89,9 +89,12 @@ impl Endpoints {
     /// Whether the probe of `node` has a ready endpoint to reach. True where that cannot be known.
     pub fn exist_for(&mut self, api: &Api, probe: &Probe, node: &str) -> bool {
         let target = &probe.target;
-        let found = self.0.entry(target.service.clone());
+        let Some(name) = &target.service else {
+            return true;
+        };
+        let found = self.0.entry(name.clone());
         let (object, slices) =
-            match found.or_insert_with(|| read(api, &target.service).unwrap_or(Found::Unknown)) {
+            match found.or_insert_with(|| read(api, name).unwrap_or(Found::Unknown)) {
                 Found::Unknown => return true,
                 Found::Deleted => return false,
                 Found::Service(object, slices) => (object, slices),
@@ -202,7 +205,7 @@ fn to_probe(
                 address: SocketAddr::new(ip, dialled),
                 protocol,
                 kind,
-                service: found.name.clone(),
+                service: Some(found.name.clone()),
                 local,
                 required: false,
             };
@@ -224,7 +227,7 @@ fn health_check(service: &Service, ways_in: &[(AddressKind, IpAddr)]) -> Option<
         address: SocketAddr::new(*any, service.spec.health_check_node_port?),
         protocol: Protocol::Tcp,
         kind: AddressKind::HealthCheck,
-        service: service.full_name(),
+        service: Some(service.full_name()),
         local: false,
         required: false,
     };

@@ -23,7 +23,7 @@ pub fn find() -> Result<Option<Probe>> {
             address,
             protocol: Protocol::Tcp,
             kind: AddressKind::Cluster,
-            service: "kubelet's way to the API server".into(),
+            service: Some("kubelet's way to the API server".into()),
             local: false,
             required: false,
         },

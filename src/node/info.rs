@@ -181,7 +181,11 @@ fn describe_process((status, proxy): &(Status, Proxy)) -> Process {
     let programs = proxy.programs().into_iter();
     Process {
         pid: proxy.pid(),
-        started_by: proxy.starter.name().into(),
+        started_by: proxy.starter.name(),
+        is_foreign: !matches!(
+            proxy.starter,
+            proxy::Starter::DaemonSet | proxy::Starter::Unknown
+        ),
         detail: proxy.starter.to_string(),
         mode: status.mode,
         synced: status.synced,

@@ -8,12 +8,12 @@ use anyhow::Result;
 use crate::kernel::address;
 use crate::kernel::link::Links;
 use crate::ownership::catalog::{IPVS_LINK, ROUTER_LINK};
-use crate::rollout::machine::Machine;
+use crate::rollout::machine::{self, Machine};
 
 pub fn read() -> Result<Machine> {
     let id = |paths: &[&str]| {
         let first = paths.iter().find_map(|it| fs::read_to_string(it).ok());
-        first.unwrap_or_default().trim().to_owned()
+        machine::id(&first?)
     };
     // These hold the Services' addresses, which may be those of other nodes.
     let (links, mut shared) = (Links::open()?, Vec::new());

@@ -109,8 +109,10 @@ impl Served {
     pub fn dead_everywhere<'a>(&self, tried: impl Iterator<Item = &'a Probe>) -> Vec<&'static str> {
         let tried: Vec<_> = tried.collect();
         let is_dns = |it: &Probe| it.target.protocol == Protocol::Dns;
-        let is_system_dns =
-            |it: &Probe| is_dns(it) && it.target.service.starts_with("kube-system/");
+        let is_system_dns = |probe: &Probe| {
+            let service = probe.target.service.as_ref();
+            is_dns(probe) && service.is_some_and(|name| name.starts_with("kube-system/"))
+        };
         let has_system_dns = tried.iter().any(|it| is_system_dns(it));
         let is_dead = |wanted: &dyn Fn(&Probe) -> bool| {
             tried.iter().any(|probe| wanted(probe)) && !self.0.iter().any(wanted)
@@ -121,7 +123,7 @@ impl Served {
             false => is_dead(&|it| is_cluster_dns(it) && it.origin == Origin::Pod)
                 .then_some("From a pod, DNS"),
         };
-        let api = is_dead(&|it| it.target.service == "default/kubernetes");
+        let api = is_dead(&|it| it.target.is_of("default/kubernetes"));
         let dead = [dns, api.then_some("The Service kubernetes")];
         dead.into_iter().flatten().collect()
     }
@@ -263,7 +265,8 @@ mod tests {
     /// health check. `@` in front is from a peer, and `^` from a pod.
     fn way(name: &str, node: u8) -> Probe {
         let mut probe = probes(name).remove(0);
-        let &[service, way] = probe.target.service.as_bytes() else {
+        let letters = probe.target.service.clone().unwrap();
+        let &[service, way] = letters.as_bytes() else {
             panic!("{name}");
         };
         let (kind, address) = match way {
@@ -275,7 +278,7 @@ mod tests {
                 format!("10.0.0.{node}:4{service}"),
             ),
         };
-        probe.target.service.truncate(1);
+        probe.target.service = Some(letters[..1].into());
         (probe.target.kind, probe.target.address) = (kind, address.parse().unwrap());
         probe
     }

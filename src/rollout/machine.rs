@@ -10,13 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::some_of;
 
-/// An id that is not known is empty.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Machine {
-    pub boot_id: String,
-    pub system_uuid: String,
-    pub machine_id: String,
+    pub boot_id: Option<String>,
+    pub system_uuid: Option<String>,
+    pub machine_id: Option<String>,
     pub addresses: BTreeSet<IpAddr>,
 }
 
@@ -43,7 +42,7 @@ impl Machine {
 
     /// For a Node's machine that `host` was proved to be, perhaps before a reboot.
     pub fn is_still(&self, host: &Self) -> bool {
-        let is_same_boot = !host.boot_id.is_empty() && self.boot_id == host.boot_id;
+        let is_same_boot = host.boot_id.is_some() && self.boot_id == host.boot_id;
         self.other_lasting_id(host).is_none()
             && (is_same_boot || !self.addresses.is_disjoint(&host.addresses))
     }
@@ -58,8 +57,13 @@ impl Machine {
     }
 }
 
-fn differ(own: &str, other: &str) -> bool {
-    !own.is_empty() && !other.is_empty() && !own.eq_ignore_ascii_case(other)
+/// kubelet reports an id that it cannot read as empty text.
+pub fn id(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|it| !it.is_empty())
+}
+
+fn differ(own: &Option<String>, other: &Option<String>) -> bool {
+    matches!((own, other), (Some(own), Some(other)) if !own.eq_ignore_ascii_case(other))
 }
 
 /// The Nodes that are proved to be `host`. There is one, unless kubelet ran there under several names.
@@ -67,11 +71,11 @@ pub fn nodes_of<'a>(host: &Machine, nodes: &[(&'a str, Machine)]) -> Vec<&'a str
     let proved = nodes.iter().filter(|it| it.1.is(host));
     let proved: Vec<_> = proved.map(|it| it.0).collect();
     // Behind NAT a Node's address is not on its host. Then it must have its kernel to itself.
-    let is_booted = |it: &&(_, Machine)| !host.boot_id.is_empty() && it.1.boot_id == host.boot_id;
+    let is_booted = |it: &&(_, Machine)| host.boot_id.is_some() && it.1.boot_id == host.boot_id;
     match Vec::from_iter(nodes.iter().filter(is_booted)).as_slice() {
         [(name, node)]
             if proved.is_empty()
-                && !node.machine_id.is_empty()
+                && node.machine_id.is_some()
                 && node.machine_id == host.machine_id
                 && node.other_id(host).is_none() =>
         {
@@ -89,9 +93,9 @@ mod tests {
     fn machine(text: &str) -> Machine {
         let words: Vec<_> = text.split(' ').map(|it| it.replace('-', "")).collect();
         Machine {
-            boot_id: words[0].clone(),
-            system_uuid: words[1].clone(),
-            machine_id: words[2].clone(),
+            boot_id: id(&words[0]),
+            system_uuid: id(&words[1]),
+            machine_id: id(&words[2]),
             addresses: format!("10.0.0.{}", words[3]).parse().into_iter().collect(),
         }
     }

@@ -28,7 +28,10 @@ pub struct Facts {
 pub struct Process {
     pub pid: Option<u32>,
     pub synced: bool,
-    pub started_by: String,
+    pub started_by: &'static str,
+    /// It is not the DaemonSet's, so a rollout cannot stop it.
+    #[serde(skip)]
+    pub is_foreign: bool,
     pub detail: String,
     pub mode: Option<Mode>,
     pub path: Option<String>,
@@ -98,16 +101,11 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
 }
 
 fn check_starter(facts: &Facts, to: Option<Mode>, findings: &mut Findings) {
-    for Process {
-        started_by, detail, ..
-    } in &facts.processes
-    {
-        if ["static_pod", "unit", "embedded"].contains(&started_by.as_str()) {
-            let how = started_by.replace('_', " ");
-            let problem = format!("kube-proxy is not the DaemonSet's ({how}: {detail})");
-            let remedy = elsewhere::remedy(to, "turn it off there", "edit its settings there");
-            findings.refuse(Check::Owner, problem, remedy);
-        }
+    for process in facts.processes.iter().filter(|it| it.is_foreign) {
+        let (how, detail) = (process.started_by.replace('_', " "), &process.detail);
+        let problem = format!("kube-proxy is not the DaemonSet's ({how}: {detail})");
+        let remedy = elsewhere::remedy(to, "turn it off there", "edit its settings there");
+        findings.refuse(Check::Owner, problem, remedy);
     }
 }
 
@@ -245,7 +243,7 @@ mod tests {
     fn a_node_is_refused_only_where_the_job_would_harm_it() {
         let old = Some(Iptables);
         let mut unit = node(old);
-        unit.processes[0].started_by = "unit".into();
+        unit.processes[0].is_foreign = true;
         let mut other_path = node(old);
         other_path.processes[0].path = Some("/opt/bin".into());
         let plain_kernel = Facts {

@@ -22,7 +22,7 @@ pub enum Takeover {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traits {
-    pub product: String,
+    pub product: Option<String>,
     /// Whether it is set to replace kube-proxy. `None` where that cannot be read.
     pub is_on: Option<bool>,
     /// The restart that turns the replacement on breaks open connections to Services.
@@ -35,6 +35,10 @@ pub struct Traits {
 }
 
 impl Traits {
+    pub fn name(&self) -> &str {
+        self.product.as_deref().unwrap_or("the replacement")
+    }
+
     pub fn takes_over_by_itself(&self, target: &Target) -> bool {
         let takeover = match target.address.port() {
             HEALTHZ_PORT => self.healthz,
@@ -45,7 +49,7 @@ impl Traits {
 
     /// See `cluster::plans::ipvs_guard`.
     pub fn serves_through_ipvs(&self) -> bool {
-        self.product == crate::network_plugins::KUBE_ROUTER.name && self.is_on == Some(true)
+        self.name() == crate::network_plugins::KUBE_ROUTER.name && self.is_on == Some(true)
     }
 
     /// Whether the agent answers there only if it starts after kube-proxy has ended.

@@ -18,7 +18,7 @@ pub fn probes(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
         address,
         protocol: Protocol::Tcp,
         kind,
-        service: String::new(),
+        service: None,
         local: false,
         required: true,
     };
@@ -295,7 +295,7 @@ pub fn judge(
     let mut silent = Vec::new();
     let is_given_and_silent = |Outcome { probe, error }: &Outcome| {
         error.is_some()
-            && probe.target.service.is_empty()
+            && probe.target.service.is_none()
             && probe.target.kind != AddressKind::HealthCheck
     };
     let may_pass = !after.outcomes().any(is_given_and_silent);
@@ -369,7 +369,7 @@ pub(super) mod tests {
                     Protocol::Tcp
                 },
                 kind: AddressKind::Cluster,
-                service: name.trim_start_matches(['@', '^']).into(),
+                service: Some(name.trim_start_matches(['@', '^']).into()),
                 local: name.ends_with("local"),
                 required: name.ends_with('!'),
             },
@@ -417,7 +417,7 @@ pub(super) mod tests {
         let at_first = result("a b gone", "dead");
         for (silent, refusals) in [("dead", 0), ("gone", 0), ("b", 1)] {
             let (now, mut findings) = (result("a", silent), Findings::default());
-            let is_gone = |it: &Probe| it.target.service == "gone";
+            let is_gone = |it: &Probe| it.target.is_of("gone");
             check_restart(alone(&at_first), alone(&now), is_gone, &mut findings);
             assert_eq!(findings.refusals.len(), refusals, "{silent}");
         }
@@ -463,7 +463,7 @@ pub(super) mod tests {
             let mut after = result(answering, silent);
             after.served_by_kube_proxy = probes(kept);
             let verdict = judge(&[], alone(&after), Answer::Needed, |it| {
-                it.target.service == "gone"
+                it.target.is_of("gone")
             });
             let found = (verdict.verified.len(), verdict.problems.is_empty());
             assert_eq!(found, (verified, passes), "{answering} / {silent} / {kept}");
@@ -474,8 +474,8 @@ pub(super) mod tests {
     fn a_node_that_has_failed_waits_for_no_further_lookup() {
         let (after, mut asked) = (result("a", "gone b c d"), Vec::new());
         let verdict = judge(&[], alone(&after), Answer::Needed, |probe| {
-            asked.push(probe.target.service.clone());
-            probe.target.service == "gone"
+            asked.extend(probe.target.service.clone());
+            probe.target.is_of("gone")
         });
         assert_eq!(
             (verdict.problems.len(), asked.join(" ")),

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Labels, Readiness};
-use crate::rollout::machine::Machine;
+use crate::rollout::machine::{self, Machine};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -104,9 +104,9 @@ impl Node {
     /// What kubelet reports of it.
     pub fn machine(&self) -> Machine {
         Machine {
-            boot_id: self.info().boot_id.clone(),
-            system_uuid: self.info().system_uuid.clone(),
-            machine_id: self.info().machine_id.clone(),
+            boot_id: machine::id(&self.info().boot_id),
+            system_uuid: machine::id(&self.info().system_uuid),
+            machine_id: machine::id(&self.info().machine_id),
             addresses: self.addresses(&Self::OWN_ADDRESSES).collect(),
         }
     }

@@ -120,7 +120,7 @@ fn warn_of_restarts(view: View, findings: &mut Findings) {
         findings.warn(format!(
             "if the restart of {}'s agent turns its replacement on, it breaks open connections to \
              Services on {}. To move the pods away first, set unproxy_drain.",
-            first.plugin.product,
+            first.plugin.name(),
             some_of(specs.iter().map(describe))
         ));
     }

@@ -34,7 +34,7 @@ impl Member {
         let (spec, settings) = (&self.host.spec, &self.settings);
         let is_rehearsal = run.operation == Operation::Rehearse;
         let mut owner_of = |portal| server.owner(owners, portal, None);
-        let product = &spec.plugin.product;
+        let product = spec.plugin.name();
         verdict::warn_of_recalled(&observed.recalled, product, &mut owner_of, &mut findings);
         let clients = verdict::check_clients(&observed.clients, product, owner_of, &mut findings);
         if !settings.rehearse && !is_rehearsal {

@@ -42,7 +42,7 @@ pub fn failures(targets: &[SocketAddr], attempts: u64, timeout: Duration) -> Vec
             address: *address,
             protocol: Protocol::Tcp,
             kind: AddressKind::Cluster,
-            service: String::new(),
+            service: None,
             local: false,
             required: true,
         },

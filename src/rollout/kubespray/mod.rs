@@ -57,7 +57,7 @@ impl Inventory {
     /// `plugin` is the replacement on the host's node. This and the other checks are for a cluster
     /// that Kubespray manages.
     pub fn check_removal(&self, plugin: &Traits, findings: &mut Findings) {
-        let product = &plugin.product;
+        let product = plugin.name();
         let turned_off = self.next_run(product).filter(|it| !it.is_on);
         if let Some(next) = &turned_off {
             findings.refuse(
@@ -98,8 +98,7 @@ impl Inventory {
 
     /// What Kubespray's next run would change in a cluster whose kube-proxy has that `mode`, or is gone.
     pub fn disagreements(&self, mode: Option<Mode>, plugin: &Traits) -> Vec<String> {
-        let (product, deploys, recorded) =
-            (&plugin.product, self.deploys_kube_proxy(), self.mode());
+        let (product, deploys, recorded) = (plugin.name(), self.deploys_kube_proxy(), self.mode());
         let of_kube_proxy = match mode {
             None if deploys => Some("still deploys kube-proxy, so the next upgrade would install it again. Set kube_proxy_remove: true".into()),
             Some(_) if !deploys => Some("says that kube-proxy is removed, but the cluster has it, so it will not be upgraded".into()),
@@ -209,7 +208,7 @@ mod tests {
 
     fn plugin(product: &str, is_on: Option<bool>) -> Traits {
         Traits {
-            product: product.into(),
+            product: Some(product.into()),
             is_on,
             ..Traits::default()
         }

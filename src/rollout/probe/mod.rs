@@ -52,8 +52,8 @@ pub struct Target {
     pub address: SocketAddr,
     pub protocol: Protocol,
     pub kind: AddressKind,
-    /// `namespace/name`. Empty for an address that the operator gave.
-    pub service: String,
+    /// `namespace/name`. `None` for an address that the operator gave.
+    pub service: Option<String>,
     /// Its traffic policy for this kind of address is `Local`.
     pub local: bool,
     /// The operator asked for it, so it must answer before the change too.
@@ -148,6 +148,10 @@ impl Probe {
 }
 
 impl Target {
+    pub fn is_of(&self, service: &str) -> bool {
+        self.service.as_deref() == Some(service)
+    }
+
     pub fn portal(&self) -> Portal {
         Portal {
             address: self.address.ip(),
@@ -169,12 +173,12 @@ impl fmt::Display for Target {
         if self.protocol == Protocol::Dns {
             out.write_str("/UDP")?;
         }
-        match self.service.as_str() {
-            "" => Ok(()),
-            service if self.kind == AddressKind::HealthCheck => {
+        match &self.service {
+            None => Ok(()),
+            Some(service) if self.kind == AddressKind::HealthCheck => {
                 write!(out, " (the health check node port of {service})")
             }
-            service => write!(out, " ({service})"),
+            Some(service) => write!(out, " ({service})"),
         }
     }
 }

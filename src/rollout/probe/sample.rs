@@ -42,7 +42,10 @@ impl Sample {
     /// A node always reaches its own pods, so such a Service answers on some nodes and not on
     /// others. No policy is meant to keep the cluster's pods from DNS.
     pub fn may_shut_out(&self, Probe { origin, target }: &Probe) -> bool {
-        self.guarded.contains(&target.service)
+        target
+            .service
+            .as_ref()
+            .is_some_and(|it| self.guarded.contains(it))
             && target.kind != AddressKind::HealthCheck
             && (*origin, target.protocol) != (Origin::Pod, Protocol::Dns)
     }
@@ -189,7 +192,7 @@ impl Choice {
         for addresses in kinds.into_values() {
             targets.extend(self.pick(addresses).map(|it| it.target.clone()));
         }
-        let sampled = BTreeSet::from_iter(targets.iter().map(|it| it.service.clone()));
+        let sampled = BTreeSet::from_iter(targets.iter().filter_map(|it| it.service.clone()));
         let sampled = services.iter().filter(|it| sampled.contains(&it.name));
         let mut groups = Vec::new();
         for service in sampled.clone().filter(|_| self.adds_cluster_ips) {
@@ -325,7 +328,7 @@ mod tests {
                 address: text.parse().unwrap(),
                 protocol: [Protocol::Tcp, Protocol::Dns][usize::from(text.ends_with(":53"))],
                 kind: AddressKind::Cluster,
-                service: name.into(),
+                service: Some(name.into()),
                 local: false,
                 required: false,
             };

@@ -182,7 +182,7 @@ pub fn check_health_checks(
     agent: Agent,
     findings: &mut Findings,
 ) {
-    let product = &plugin.product;
+    let product = plugin.name();
     let lacks_restart = |takeover| takeover == Takeover::AfterRestart && agent == Agent::Stays;
     let polled = polled_by(pollers);
     if !pollers.is_empty() && plugin.healthz == Takeover::Never {
@@ -200,7 +200,7 @@ pub fn check_health_checks(
     let targets = probes.iter().map(|it| &it.target);
     let node_ports = targets
         .filter(|it| it.kind == AddressKind::HealthCheck && it.address.port() != HEALTHZ_PORT);
-    let services = BTreeSet::from_iter(node_ports.map(|it| &it.service));
+    let services = BTreeSet::from_iter(node_ports.flat_map(|it| &it.service));
     if !services.is_empty() && lacks_restart(plugin.health_check_node_ports) {
         let problem = format!(
             "the health check node ports of {} would close, since {product} found them taken",

@@ -34,7 +34,7 @@ pub fn probes(addresses: &[&str]) -> Vec<Probe> {
             address: address.parse().unwrap(),
             protocol: [Protocol::Tcp, Protocol::Dns][usize::from(address.ends_with(":53"))],
             kind: AddressKind::Cluster,
-            service: String::new(),
+            service: None,
             local: false,
             required: false,
         },

@@ -19,7 +19,7 @@ pub fn traits(cluster: &Snapshot, nodes: &[&Node]) -> BTreeMap<String, Traits> {
         let assessment = judge.assess(node)?;
         let setup = &assessment.setup;
         let traits = Traits {
-            product: assessment.product.into(),
+            product: Some(assessment.product.into()),
             is_on: (assessment.replacing != Replacing::Unknown).then_some(setup.is_on),
             restart_breaks_connections: setup.restart_breaks_connections,
             healthz: setup.healthz,

@@ -25,7 +25,7 @@ fn plan_with_ports(playbook: &mut Playbook, ports: u16) {
         address: SocketAddr::from(([10, 96, 100, 100], port)),
         protocol: Protocol::Tcp,
         kind: AddressKind::Cluster,
-        service: format!("a-namespace/a-service-{port}"),
+        service: Some(format!("a-namespace/a-service-{port}")),
         local: false,
         required: false,
     };

@@ -53,7 +53,7 @@ pub fn work(
     result.dirty =
         run.operation != Operation::Restore && machine.rules.iter().any(|it| Some(*it) != run.mode);
     result.machine = Some(machine::Machine {
-        boot_id: machine.boot_id.clone(),
+        boot_id: Some(machine.boot_id.clone()),
         addresses: [machine.address].into_iter().flatten().collect(),
         ..machine::Machine::default()
     });
