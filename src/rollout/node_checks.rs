@@ -60,19 +60,7 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
         (Operation::Remove, _) => {
             check_starter(facts, None, &mut findings);
             findings.extend(hazards("remove"));
-            if spec.plugin.serves_through_ipvs() && !spec.pod_hides {
-                let flushing = facts
-                    .processes
-                    .iter()
-                    .filter(|it| it.mode == Some(Mode::Nftables));
-                for obstacle in flushing.filter_map(obstacle_in_image) {
-                    gapless::refuse_the_flush(
-                        gapless::Occasion::Rollback,
-                        &obstacle,
-                        &mut findings,
-                    );
-                }
-            }
+            check_rollback(facts, spec, &mut findings);
         }
         (Operation::Restore, Some(mode)) if facts.processes.is_empty() && spec.runs_kube_proxy => {
             check_start(facts, mode, &mut findings);
@@ -124,6 +112,26 @@ fn check_running_mode(
                 format!("Set mode: {running} there again, and leave the change to this playbook"),
             );
         }
+    }
+}
+
+/// The rollback of a removal starts kube-proxy anew, and in nftables mode that flushes IPVS.
+fn check_rollback(facts: &Facts, spec: &NodeSpec, findings: &mut Findings) {
+    let mut running = facts.processes.iter();
+    let flushing = running.find(|it| it.mode == Some(Mode::Nftables));
+    let Some(process) = flushing.filter(|_| !spec.pod_hides) else {
+        return;
+    };
+    if spec.plugin.serves_through_ipvs() {
+        if let Some(obstacle) = obstacle_in_image(process) {
+            gapless::refuse_the_flush(gapless::Occasion::Rollback, &obstacle, findings);
+        }
+    } else if let Some(exposed) = listed(facts.foreign_ipvs_services.iter().map(|it| &it.service)) {
+        findings.refuse(
+            Check::ForeignIpvs,
+            format!("a rollback would start kube-proxy in nftables mode, which flushes all of IPVS, and would delete {exposed}"),
+            "Run switch_mode to iptables first. If their owner puts them back, you may skip this check",
+        );
     }
 }
 
@@ -287,6 +295,12 @@ mod tests {
                 vec![],
             ),
             (Operation::Remove, Ipvs, &with_foreign(old), vec![]),
+            (
+                Operation::Remove,
+                Nftables,
+                &with_foreign(Some(Nftables)),
+                vec![Check::ForeignIpvs],
+            ),
             (Operation::Remove, Ipvs, &unit, vec![Check::Owner]),
         ] {
             let found = refused(facts, job, mode, Some(Change::Switch), Progress::Untouched);
