@@ -81,8 +81,8 @@ def compare_rates(node: hosts.Host, client: hosts.Host, server: hosts.Host, serv
     with socket_on(server) as listener:
         listener.bind((SERVER, PORT))
         listener.listen()
-        for _ in range(ROUNDS):
-            for flags, taken in times.items():
+        for turn in range(ROUNDS):
+            for flags, taken in sorted(times.items(), reverse=turn % 2 == 1):
                 node.run("nft", f"add table ip unproxy-traffic {{ {flags} }}")
                 taken.append(within(client, lambda: seconds_for_a_round(listener, services)))
     without, listening = times.values()

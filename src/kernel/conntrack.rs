@@ -1,6 +1,7 @@
 //! Connection tracking: finding flows by where they were addressed, deleting them one by one, and
 //! creating translated ones.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
@@ -57,6 +58,8 @@ pub mod tcp {
     pub const SYN_SENT: u8 = 1;
     pub const ESTABLISHED: u8 = 3;
     pub const LAST_ACK: u8 = 6;
+    pub const TIME_WAIT: u8 = 7;
+    pub const CLOSE: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -146,6 +149,19 @@ impl fmt::Display for Ends {
 /// Answers without loading anything.
 pub fn is_empty() -> Result<bool> {
     Ok(sysctl::read("net.netfilter.nf_conntrack_count")?.is_none_or(|count| count == "0"))
+}
+
+/// For how many seconds a TCP connection that has ended stays listed, by its state.
+pub fn lingering() -> Result<BTreeMap<u8, u32>> {
+    let mut seconds = BTreeMap::new();
+    for (state, name) in [(tcp::TIME_WAIT, "time_wait"), (tcp::CLOSE, "close")] {
+        if let Some(value) =
+            sysctl::read(&format!("net.netfilter.nf_conntrack_tcp_timeout_{name}"))?
+        {
+            seconds.insert(state, value.parse()?);
+        }
+    }
+    Ok(seconds)
 }
 
 /// The flows whose original destination is `wanted`, in any zone. `None` where the kernel has no

@@ -50,7 +50,7 @@ def test_a_socket_balancer_and_felix_are_not_taken_on_trust(tmp_path):
         play("restore", 0, "--limit=node2")
 
         # As a VPN's proxy does, the pod sends another host's packets on, and opens no socket.
-        socket_balancer.start(guest, cluster.address(other))
+        socket_balancer.start(guest, cluster.address(guest))
         cluster.pod(guest).sh(FORWARDING)
         with traffic.asking(cluster.control.host, ("10.244.1.2", 80)):
             node1 = play("rehearse", 2, "--limit=node1", unproxy_listen=3)["node1"]

@@ -1,6 +1,6 @@
 //! What conntrack remembers of the last minutes. Reading it changes nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
@@ -51,13 +51,18 @@ pub fn recall(node: &Node, pods: &Ranges) -> Result<Recalled> {
         return Ok(Recalled::default());
     }
     let (sources, replacement) = (Sources::find(pods)?, Replacement::find()?);
-    let (mut routed, mut others, mut polls) = <(Tally, Tally, Tally)>::default();
+    let (mut routed, mut others) = <(Tally, Tally)>::default();
+    let (lingering, mut polls) = (conntrack::lingering()?, BTreeMap::<_, Vec<_>>::new());
     let note = |flow: Flow| {
         let portal = flow.entry.original.portal(flow.protocol);
         let source = sources.of(flow.entry.original.source.ip());
         let tally = match (portals.kind(portal), source) {
             _ if !flow.is_answered() => return,
-            (AddressKind::HealthCheck, _) => &mut polls,
+            (AddressKind::HealthCheck, Source::Outside(host)) => {
+                let whole = lingering.get(&flow.entry.tcp_state);
+                let age = whole.map(|it| it.saturating_sub(flow.entry.seconds_left));
+                return polls.entry(host).or_default().extend(age);
+            }
             _ if !flow.is_translated() => return,
             (AddressKind::Cluster, Source::Outside(_)) => &mut routed,
             // It may be older than the replacement.
@@ -76,9 +81,10 @@ pub fn recall(node: &Node, pods: &Ranges) -> Result<Recalled> {
         });
         traffic::busiest(clients)
     };
+    polls.retain(|_, ages| traffic::still_polls(ages));
     Ok(Recalled {
         routed: of_kube_proxy(&routed),
         others: of_kube_proxy(&others),
-        pollers: traffic::pollers(&polls),
+        pollers: polls.into_keys().collect(),
     })
 }

@@ -155,7 +155,7 @@ fn table(family: Family, services: Vec<Key>, room: u32) -> Table {
     );
     let in_nat = |sets| rules(&[elsewhere, midstream, probe], &[Unbound], sets);
     let from_elsewhere = NotIn(set(SERVICES.name, FROM_SERVICE));
-    let no_answers: [&[_]; 3] = [&[Assured], &[from_elsewhere], &[Tcp, NotSynAck]];
+    let no_answers: [&[_]; 3] = [&[Assured], &[Tcp, NotSynAck], &[from_elsewhere]];
     let (early, late) = (
         [Hook::Prerouting, Hook::Output],
         [Hook::Input, Hook::Postrouting],

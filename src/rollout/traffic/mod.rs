@@ -177,23 +177,26 @@ impl Heard {
 
     /// The other hosts that keep asking for the node's health.
     pub fn pollers(&self) -> BTreeSet<IpAddr> {
-        let mut answered = Tally::default();
-        for &(portal, source) in self.opened.listed.keys() {
-            answered.add(portal, source, self.answered(portal, source));
-        }
-        pollers(&answered)
+        let polls = self.opened.listed.keys().filter(|&&(portal, source)| {
+            is_healthz(portal) && self.answered(portal, source) >= FEWEST_POLLS
+        });
+        let outside = |&(_, source): &(_, Source)| match source {
+            Source::Outside(address) => Some(address),
+            _ => None,
+        };
+        polls.filter_map(outside).collect()
     }
 }
 
-/// Of connections that were answered.
-pub fn pollers(answered: &Tally) -> BTreeSet<IpAddr> {
-    let polls = answered.listed.iter();
-    let polls = polls.filter(|(key, count)| is_healthz(key.0) && **count >= FEWEST_POLLS);
-    let outside = |source| match source {
-        Source::Outside(address) => Some(address),
-        _ => None,
+/// By how many seconds ago each of a host's connections ended. One that has missed two turns has
+/// been pointed elsewhere.
+pub fn still_polls(ages: &[u32]) -> bool {
+    const ROUNDING: u32 = 2;
+    let (Some(newest), Some(oldest)) = (ages.iter().min(), ages.iter().max()) else {
+        return false;
     };
-    polls.filter_map(|(key, _)| outside(key.1)).collect()
+    let turns = ages.len() as u32 - 1;
+    ages.len() as u64 >= FEWEST_POLLS && *newest <= 2 * (oldest - newest) / turns + ROUNDING
 }
 
 pub fn is_healthz(portal: Portal) -> bool {
@@ -280,6 +283,12 @@ pub(super) mod tests {
         let answers = "h*9:10256 p1*9:10256 o1*4:10256 o3*2:10256 o4*9";
         let expected = IpAddr::from([10, 0, 0, 3]);
         assert_eq!(heard(opened, answers).pollers(), [expected].into());
+    }
+
+    #[test]
+    fn a_poller_that_has_missed_two_turns_has_stopped() {
+        assert!(still_polls(&[25, 55, 85]) && still_polls(&[0, 0]));
+        assert!(!still_polls(&[25, 30, 35]) && !still_polls(&[0]) && !still_polls(&[]));
     }
 
     #[test]
