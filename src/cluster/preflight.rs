@@ -66,5 +66,9 @@ pub fn switch(cluster: &Snapshot, switch: &Switch, plan: &mut Plan) {
 pub fn restore(cluster: &Snapshot, nodes: &[&Node], mode: Option<Mode>, plan: &mut Plan) {
     if !plan.steps.is_empty() {
         replacement::check_restore(cluster, nodes, mode, &mut plan.findings);
+        let saved = cluster.proxy_config().ok().flatten();
+        if mode == Some(Mode::Nftables) && saved.map(|it| cluster.mode_of(&it)) != mode {
+            hazards::nftables::check(cluster, &mut plan.findings);
+        }
     }
 }

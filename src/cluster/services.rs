@@ -9,6 +9,7 @@ use super::api::{Api, Forbidden, Query};
 use super::objects::network_policy::{NETWORK_POLICY, NetworkPolicy};
 use super::objects::service::{EndpointSlice, SERVICE_LABEL, Transport};
 use super::objects::{ApiKind, NAMESPACE, SERVICE, Service};
+use crate::rollout::first_sync::ClusterSize;
 pub use crate::rollout::probe::sample::Sample;
 use crate::rollout::probe::sample::{self, Address, Choice};
 use crate::rollout::probe::{AddressKind, Probe, Protocol, Target};
@@ -20,9 +21,6 @@ const DNS_NAMES: [&str; 2] = ["kube-dns", "coredns"];
 const API_SERVICE: (&str, &str) = ("default", "kubernetes");
 
 pub fn sample(api: &Api, choice: &Choice) -> Result<Sample> {
-    if choice.wants_none() {
-        return Ok(Sample::default());
-    }
     let (mut notes, mut unreadable) = (Vec::new(), BTreeSet::new());
     let objects = match unless_forbidden(api.list(&SERVICE.collection(None), &Query::default()))? {
         Some(objects) => objects,
@@ -45,6 +43,26 @@ pub fn sample(api: &Api, choice: &Choice) -> Result<Sample> {
         );
         by_service.entry(owner).or_default().push(slice);
     }
+    let proxied = objects
+        .iter()
+        .filter(|service: &&Service| service.is_proxied());
+    let size = ClusterSize {
+        service_ports: proxied
+            .map(|it| it.spec.ports.len())
+            .sum::<usize>()
+            .try_into()?,
+        endpoints: slices
+            .iter()
+            .map(EndpointSlice::ready_on_all_ports)
+            .sum::<usize>()
+            .try_into()?,
+    };
+    if choice.wants_none() {
+        return Ok(Sample {
+            size,
+            ..Sample::default()
+        });
+    }
     let policies = policies_by_namespace(api)?;
     // `kubernetes` always has a slice. With none at all, the cluster is older than 1.21.
     let read = |service: &Service| {
@@ -61,6 +79,7 @@ pub fn sample(api: &Api, choice: &Choice) -> Result<Sample> {
     let mut sample = choice.sample(&objects.iter().map(read).collect::<Vec<_>>());
     sample.unknown.retain(|name| !unreadable.contains(name));
     sample.not_verified.extend(notes);
+    sample.size = size;
     Ok(sample)
 }
 

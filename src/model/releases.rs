@@ -1,6 +1,6 @@
 //! The one table of what differs between releases of Kubernetes. A number is the first minor
-//! release of which its fact is true. Only kube-proxy's config keys and rule names are listed
-//! elsewhere, each with its releases: in `proxy_config::keys` and `ownership::catalog`.
+//! release of which its fact is true. Only kube-proxy's settings and rule names are listed
+//! elsewhere, each with its releases: in `proxy_config` and `ownership::catalog`.
 
 /// The newest release whose kube-proxy has run in the tests. What follows it comes from upstream's
 /// source, release notes and plans.
@@ -12,6 +12,8 @@ pub const WIDER_SKEW: u32 = 25;
 pub const KUBELET_LEAVES_MASQUERADING: u32 = 27;
 /// kubeadm's ClusterConfiguration has `proxy.disabled`.
 pub const KUBEADM_DISABLES_PROXY: u32 = 31;
+/// `kubeadm upgrade` no longer puts kube-proxy back against that setting. With its patch release.
+pub const KUBEADM_HEEDS_DISABLED: (u32, u32) = (32, 1);
 
 /// nftables mode exists, behind the gate `NFTablesProxyMode`.
 pub const NFTABLES_ALPHA: u32 = 29;
@@ -21,6 +23,8 @@ pub const NFTABLES_BETA: u32 = 31;
 pub const NFTABLES_STABLE: u32 = 33;
 /// When it starts, nftables mode leaves IPVS alone if it cannot run IPVS mode's programs.
 pub const NFTABLES_SPARES_IPVS: u32 = 33;
+/// It is enough for that if it cannot run `modprobe`.
+pub const NFTABLES_NEEDS_MODPROBE: u32 = 34;
 /// nftables mode lets pods reach the outside addresses of a Service with the policy Local from a
 /// node that has no endpoint of it (kubernetes/kubernetes#132456). With its patch release.
 pub const NFTABLES_SERVES_LOCAL_POLICY: (u32, u32) = (33, 6);

@@ -13,6 +13,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::model::releases::NFTABLES_DEFAULT;
 use crate::ownership::{Mode, Ranges};
 use crate::yaml;
 pub use overrides::Overrides;
@@ -85,10 +86,10 @@ impl ProxyConfig {
             .with_context(|| format!("cannot read {KEY} in ConfigMap {name}"))
     }
 
-    /// The mode that kube-proxy 1.`minor` runs with it. KEP-5343 plans the new default.
+    /// The mode that kube-proxy 1.`minor` runs with it.
     pub fn mode_in(&self, minor: u32) -> Mode {
         self.named_mode.unwrap_or(match minor {
-            ..40 => Mode::Iptables,
+            ..NFTABLES_DEFAULT => Mode::Iptables,
             _ => Mode::Nftables,
         })
     }

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use super::check::{Check, Findings};
+use crate::model::releases::NFTABLES_SPARES_IPVS;
 use crate::ownership::Mode;
 
 /// First on the PATH of nearly every image, and empty in kube-proxy's.
@@ -51,7 +52,7 @@ pub fn obstacle_in_image<'a>(
 
 /// Up to 1.32 it flushes IPVS over netlink, whatever becomes of the programs.
 pub fn flushes_ipvs_regardless(old: Mode, new: Mode, minor: u32) -> bool {
-    (old, new) == (Mode::Ipvs, Mode::Nftables) && minor < 33
+    (old, new) == (Mode::Ipvs, Mode::Nftables) && minor < NFTABLES_SPARES_IPVS
 }
 
 pub fn refuse(old: Mode, obstacle: &str, remedy: &str, findings: &mut Findings) {

@@ -9,6 +9,8 @@ use super::probe::Origin;
 use super::run::{Host, Run};
 use super::settings::{Pause, Settings, TaskFiles};
 use super::{listed, some_of};
+use crate::model::release;
+use crate::model::releases::NEWEST_TRIED;
 
 /// Without them, a switch that keeps its mode would be undone.
 pub const SAME_SETTINGS: &str = " with the same unproxy_proxy_config";
@@ -75,6 +77,12 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
         "Cluster: {}, Kubernetes {}, {} Nodes",
         cluster.server, cluster.release, cluster.nodes
     )];
+    if release(&cluster.release).is_some_and(|it| it > (1, NEWEST_TRIED)) {
+        lines.push(format!(
+            "Release: newer than 1.{NEWEST_TRIED}, the newest that this collection was tried on. \
+             Start with one node, by --limit"
+        ));
+    }
     if !outcome.replacement.is_empty() {
         lines.push(format!("Replacement: {}", some_of(&outcome.replacement)));
     }
@@ -92,6 +100,16 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
              group_vars beside a playbook that imports this one: use the inventory's, or -e"
                 .into(),
         );
+    }
+    let time_to_sync = run.size.time_to_sync();
+    if time_to_sync >= Duration::from_secs(60) {
+        let minutes = |settings: &Settings| {
+            (settings.wait_timeout + time_to_sync)
+                .as_secs()
+                .div_ceil(60)
+        };
+        let wait = |settings: &Settings| Some(format!("up to {} min", minutes(settings)));
+        lines.push(in_force("Wait for kube-proxy's first sync", &wait));
     }
     lines.push(in_force("Pause", &|settings| {
         settings.pause.map(|pause| match pause {
@@ -153,4 +171,41 @@ pub fn reservations<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Vec<St
 fn is_unverified(host: &Host, origin: Option<Origin>) -> bool {
     let verified = &host.spec.status.verified;
     origin.map_or(verified.is_empty(), |it| !verified.contains(&it))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rollout::first_sync::ClusterSize;
+    use crate::rollout::operation::Operation;
+    use crate::rollout::run::ClusterInfo;
+
+    #[test]
+    fn the_plan_names_an_untried_release_and_a_long_wait() {
+        let mut host = Host::default();
+        (host.settings.variables).insert("unproxy_node_name".into(), "node1".into());
+        let settings = Settings::read(&host.settings, Operation::Remove).unwrap();
+        let said = |release: &str, endpoints| {
+            let mut run = Run {
+                operation: Operation::Remove,
+                size: ClusterSize {
+                    service_ports: 100,
+                    endpoints,
+                },
+                ..Run::default()
+            };
+            run.outcome.cluster = Some(ClusterInfo {
+                release: release.into(),
+                ..ClusterInfo::default()
+            });
+            plan(&run, "remove", &[(&host, &settings)]).join("\n")
+        };
+        let usual = said("v1.34.9", 500);
+        assert!(
+            !usual.contains("newer than") && !usual.contains("first sync"),
+            "{usual}"
+        );
+        assert!(said("v1.36.1", 500).contains("newer than 1.34"));
+        assert!(said("v1.34.9", 60_000).contains("first sync: up to 11 min"));
+    }
 }

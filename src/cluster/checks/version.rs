@@ -3,6 +3,10 @@
 use super::{Check, Findings, some_of};
 use crate::cluster::objects::{Node, pod_spec};
 use crate::model::release;
+use crate::model::releases::{
+    IPVS_DEPRECATED, IPVS_GATED, IPVS_GONE, IPVS_OFF, NFTABLES_ALPHA, NFTABLES_BETA,
+    NFTABLES_STABLE, WIDER_SKEW,
+};
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 
@@ -25,7 +29,7 @@ pub fn check_image(image: &str, server: &str, findings: &mut Findings) {
         return;
     };
     let remedy = format!("Set image (unproxy_image in the role) to kube-proxy {server}");
-    let allowed = if proxy < 25 { 2 } else { 3 };
+    let allowed = if proxy < WIDER_SKEW { 2 } else { 3 };
     if proxy > cluster || cluster - proxy > allowed {
         let problem = format!("{image} is not supported on a cluster at {server}");
         findings.refuse(CHECK, problem, remedy);
@@ -44,28 +48,27 @@ pub fn check_mode(
     let gate = config.feature_gate("NFTablesProxyMode");
     let ipvs_gate = config.feature_gate("KubeProxyIPVS");
     match (mode, minor_of(image, findings)) {
-        (Mode::Nftables, Some(..29)) => findings.refuse(
+        (Mode::Nftables, Some(..NFTABLES_ALPHA)) => findings.refuse(
             CHECK,
             format!("{image} has no nftables mode"),
-            "Upgrade the cluster to 1.31 or later",
+            format!("Upgrade the cluster to 1.{NFTABLES_BETA} or later"),
         ),
-        (Mode::Nftables, Some(minor @ 29..33)) if !gate.unwrap_or(minor >= 31) => findings.refuse(
+        (Mode::Nftables, Some(minor @ NFTABLES_ALPHA..NFTABLES_STABLE)) if !gate.unwrap_or(minor >= NFTABLES_BETA) => findings.refuse(
             CHECK,
             format!("nftables mode is behind a feature gate that is off in {image}"),
             "Set featureGates.NFTablesProxyMode: true in unproxy_proxy_config, or upgrade",
         ),
-        // As KEP-5495 plans it.
-        (Mode::Ipvs, Some(43..)) => findings.refuse(
+        (Mode::Ipvs, Some(IPVS_GONE..)) => findings.refuse(
             CHECK,
             format!("{image} has no IPVS mode"),
             "Use nftables mode",
         ),
-        (Mode::Ipvs, Some(minor @ 37..)) if !ipvs_gate.unwrap_or(minor < 40) => findings.refuse(
+        (Mode::Ipvs, Some(minor @ IPVS_GATED..)) if !ipvs_gate.unwrap_or(minor < IPVS_OFF) => findings.refuse(
             CHECK,
             format!("IPVS mode is behind a feature gate that is off in {image}"),
             "Set featureGates.KubeProxyIPVS: true in unproxy_proxy_config, or use nftables mode",
         ),
-        (Mode::Ipvs, Some(35..)) => findings.warn("IPVS mode is deprecated since Kubernetes 1.35"),
+        (Mode::Ipvs, Some(IPVS_DEPRECATED..)) => findings.warn(format!("IPVS mode is deprecated since Kubernetes 1.{IPVS_DEPRECATED}")),
         _ => {}
     }
     let is_too_old =

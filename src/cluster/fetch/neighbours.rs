@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::{all, one};
 use crate::cluster::api::{Api, Forbidden};
-use crate::cluster::checks::hazards::{balancers, dns, monitoring};
-use crate::cluster::checks::replacement::{self};
+use crate::cluster::checks::hazards::{balancers, dns, monitoring, nftables};
+use crate::cluster::checks::replacement;
 use crate::cluster::objects::{ApiKind, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, Object, POD, SERVICE};
 use crate::cluster::snapshot::Snapshot;
 
@@ -41,7 +41,12 @@ pub fn replacements(api: &Api, cluster: &mut Snapshot) -> Result<()> {
 
 /// Adds what `checks::hazards` reads.
 pub fn hazards(api: &Api, cluster: &mut Snapshot) -> Result<()> {
-    for kind in [DAEMON_SET, SERVICE, monitoring::POD_MONITOR] {
+    for kind in [
+        DAEMON_SET,
+        SERVICE,
+        monitoring::POD_MONITOR,
+        nftables::SERVICE_CIDR,
+    ] {
         all_if_allowed(api, cluster, kind)?;
     }
     // Only those with settings of their own kinds judge a change by more than their DaemonSet.

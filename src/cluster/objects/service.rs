@@ -174,6 +174,11 @@ impl EndpointSlice {
         Some(time.as_second())
     }
 
+    /// Each ready endpoint counts once for each port.
+    pub fn ready_on_all_ports(&self) -> usize {
+        self.ready(None) * self.ports.iter().flatten().count()
+    }
+
     /// How many endpoints are ready, on that node or on any.
     pub fn ready(&self, node: Option<&str>) -> usize {
         let all = self.endpoints.iter().flatten();

@@ -9,6 +9,7 @@ use crate::cluster::checks::{Findings, replacement};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::{gapless, kubeadm};
 use crate::cluster::snapshot::Snapshot;
+use crate::model::releases::NFTABLES_NEEDS_MODPROBE;
 use crate::ownership::Mode;
 use crate::rollout::gapless::{Occasion, refuse_the_flush};
 
@@ -25,8 +26,8 @@ impl Guard {
     pub fn of(cluster: &Snapshot, daemon_set: &Value, mode: Option<Mode>) -> Self {
         if mode != Some(Mode::Nftables) || !replacement::serves_through_ipvs(cluster) {
             Self::Needless
-        } else if cluster.minor_of(Some(daemon_set)) < 34 {
-            Self::Impossible("its release is before 1.34".into())
+        } else if cluster.minor_of(Some(daemon_set)) < NFTABLES_NEEDS_MODPROBE {
+            Self::Impossible(format!("its release is before 1.{NFTABLES_NEEDS_MODPROBE}"))
         } else if gapless::folder_is_taken(daemon_set) {
             Self::Impossible(format!(
                 "its DaemonSet mounts something at {}",

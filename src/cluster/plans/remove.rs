@@ -12,7 +12,7 @@ use crate::cluster::objects::kubeadm::{self, AddonState};
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::objects::{KUBE_PROXY, NODE, Node};
 use crate::cluster::snapshot::Snapshot;
-use crate::model::release;
+use crate::model::releases::{KUBEADM_DISABLES_PROXY, KUBEADM_HEEDS_DISABLED, minor_and_patch};
 use crate::rollout::progress::{Event, Progress};
 
 pub fn plan(cluster: &Snapshot, request: &Request) -> Result<Plan> {
@@ -154,14 +154,14 @@ fn record_in_kubeadm(plan: &mut Plan, cluster: &Snapshot, keeps_config_map: bool
              upgrade to 1.32 or later puts it back. Run this again once the cluster is at 1.31."
         )),
     }
-    let release = release(&cluster.version).unwrap_or((1, u32::MAX));
-    if release < (1, 32) || cluster.version.starts_with("v1.32.0") {
+    let release = minor_and_patch(&cluster.version).unwrap_or((u32::MAX, 0));
+    if release < KUBEADM_HEEDS_DISABLED {
         plan.findings.warn(
             "kubeadm 1.32.0 puts kube-proxy back whatever kubeadm-config says. \
              Upgrade with a later patch release, or with --skip-phases=addon/kube-proxy.",
         );
     }
-    if release < (1, 31) && keeps_config_map {
+    if release.0 < KUBEADM_DISABLES_PROXY && keeps_config_map {
         plan.findings.warn(
             "kube-proxy's ConfigMap stays, and kubeadm up to 1.31 takes that as the sign to \
              put kube-proxy back in an upgrade. Run this again after each upgrade.",

@@ -103,7 +103,8 @@ impl Reconciler<'_> {
         let takes_over = self.members.iter().any(|it| it.settings.take_over);
         Claim {
             id: self.call.id.clone(),
-            seconds: (MARGIN + until_next_call).as_secs() + FOR_EACH_HOST * hosts as u64,
+            seconds: (MARGIN + until_next_call + self.run.size.time_to_sync()).as_secs()
+                + FOR_EACH_HOST * hosts as u64,
             replaces: self.call.dead_holder.clone(),
             // Only once, so that two such runs do not take turns.
             takes_over: takes_over && !self.run.holds_lock,

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::{AddressKind, Origin, Probe, Protocol, Target};
+use crate::rollout::first_sync::ClusterSize;
 use crate::rollout::some_of;
 
 const DEFAULT_OF_EACH_KIND: usize = 2;
@@ -32,6 +33,8 @@ pub struct Sample {
     pub unknown: Vec<String>,
     /// The addresses that the operator wants no probe to try.
     pub spared: BTreeSet<SocketAddr>,
+    /// Of all Services, sampled or not.
+    pub size: ClusterSize,
     /// The sampled Services whose pods a NetworkPolicy may close to the nodes.
     pub guarded: BTreeSet<String>,
     /// For `verify`: the places in `targets` of those that lead to one port of one Service.
@@ -222,6 +225,7 @@ impl Choice {
         ];
         let lines = lines.into_iter().filter(|(names, _)| !names.is_empty());
         Sample {
+            size: ClusterSize::default(),
             targets,
             guarded: guarded.map(|it| it.name.clone()).collect(),
             ways_to_the_same_pods,

@@ -4,6 +4,7 @@ mod addresses;
 pub mod balancers;
 pub mod dns;
 pub mod monitoring;
+pub mod nftables;
 
 use super::{Findings, replacement, warn_if_forbidden};
 use crate::cluster::objects::{DAEMON_SET, SERVICE};
@@ -42,6 +43,7 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
                 "whether MetalLB, kube-vip or node-local-dns runs outside kube-system",
             )
         }
+        Some(Mode::Nftables) if now != to => return nftables::check(cluster, findings),
         _ => return,
     };
     warn_if_forbidden(cluster, SERVICE, by_services, findings);

@@ -3,6 +3,7 @@
 
 mod hazards;
 mod ipvs_guard;
+mod nftables;
 mod owner;
 mod remove;
 mod restore;

@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use crate::cluster::checks::hazards::nftables;
 use crate::cluster::checks::{config_source, scheduling};
+use crate::cluster::fetch::Scope;
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{NAMESPACE, kubeadm};
 use crate::cluster::plans::Names;
+use crate::cluster::preflight;
 use crate::cluster::reconcile::{Member, Reconciler, Refusals};
 use crate::cluster::snapshot::Snapshot;
+use crate::ownership::Mode;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::bad_setting;
 use crate::rollout::operation::Operation;
@@ -48,6 +52,7 @@ impl Reconciler<'_> {
         (self.run.mode, self.run.overrides) = (aim.mode, aim.overrides);
         self.run.wanted_config = aim.wanted_config;
         (self.run.shared_cidrs).extend(config_source::ranges_on_flags(&cluster));
+        self.read_for_the_new_mode(&cluster)?;
         self.update_specs(&cluster)?;
         for member in self.members.iter_mut() {
             if member.node(&cluster).is_some_and(|it| !it.is_ready()) {
@@ -91,6 +96,20 @@ impl Reconciler<'_> {
                 ..NodeSpec::default()
             };
         }
+    }
+
+    /// What the nodes need to know before they start another mode.
+    fn read_for_the_new_mode(&mut self, cluster: &Snapshot) -> Result<()> {
+        self.run.api_servers = Vec::from_iter(nftables::api_servers(cluster));
+        if self.run.mode == Some(Mode::Nftables) && self.run.configured_mode != self.run.mode {
+            let needs = preflight::needs(self.run.operation);
+            let whole = self.server.snapshot(&Scope::Cluster, needs)?;
+            self.run.service_cidrs = nftables::service_cidrs(&whole);
+            if let Some(advice) = self.run.size.advice_against_nftables(cluster.proxy_minor()) {
+                self.run.outcome.checks.warn(advice);
+            }
+        }
+        Ok(())
     }
 
     fn read_config(&mut self, cluster: &Snapshot) {
@@ -158,6 +177,7 @@ impl Reconciler<'_> {
             host.spec.sample = known.unwrap_or(choices.len());
             if known.is_none() {
                 let sample = self.server.sample(&settings.services)?;
+                self.run.size = sample.size;
                 self.run.samples.push(sample);
                 choices.push(settings.services.clone());
             }
