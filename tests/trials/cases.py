@@ -3,10 +3,12 @@
 import pytest
 
 from lab import dataplane
+from lab.api import path
 from trials.agents import Felix, KubeRouter
-from trials.scene import GUARDED_SERVICE, HEALTH_CHECK_PORT, NODE_PORT, Scene, scene
+from trials.scene import GUARDED_SERVICE, HEALTH_CHECK_PORT, NODE_PORT, PODS, Scene, scene
 
 CLEANUP = "bpfKubeProxyIptablesCleanupEnabled"
+EXCLUDED = "projectcalico.org/natExcludeService"
 
 
 def play_in_vain(it: Scene, name: str, **variables: str) -> str:
@@ -100,6 +102,29 @@ def test_calico_ebpf_and_a_socket_that_ipvs_opened():
             verified = {(each["from"], each["address"]) for each in node["verified"]}
             assert ("host", f"{dns}:53") in verified
             assert not it.node.sh("ip route show table all proto 117")
+
+
+def test_calico_ebpf_and_a_service_that_it_leaves_to_kube_proxy():
+    """Neither the check of Calico's settings nor a probe looks at it, so only its client tells."""
+    with scene("iptables", "calico-excluded") as it:
+        felix, web = Felix(it.cluster, nftablesMode="Disabled"), path("Service", "web", "default")
+        blind = {
+            "unproxy_skip_checks": ["replacement"],
+            "unproxy_probe_skip_services": ["default/web"],
+            "unproxy_listen": 5,
+        }
+        it.cluster.api.patch(web, {"metadata": {"annotations": {EXCLUDED: "true"}}})
+        with felix.running():
+            felix.turn_ebpf_on(**{CLEANUP: False})
+            it.await_policy()
+            with it.watched("Calico eBPF, a removal that is refused"):
+                said, node = it.play("remove", fails=True, **blind)
+            for words in ("[clients]", PODS["pod"], "default/web", EXCLUDED):
+                assert words in said
+            assert "default/guarded" not in str(node["checks"]["refusals"])
+            assert node["state"] == "refused"
+            assert it.has_kube_proxys_rules()
+        assert not it.harm()
 
 
 def test_calico_ebpf_and_the_node_ports_of_two_nodes():
