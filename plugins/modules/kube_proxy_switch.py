@@ -52,7 +52,8 @@ options:
       - V(strict_arp) requires C(ipvs.strictARP) where a load balancer announces on layer 2.
       - V(node_local_dns) requires that node-local-dns does not hold the DNS Service's address.
       - V(service_addresses) requires, for IPVS mode, that no Service has the address of a Node, of
-        the API server, or of a load balancer that connects from it.
+        the API server, or of a load balancer that connects from it. For nftables mode it
+        requires that the Service range includes no Node, no API server and no pod.
       - V(gap) refuses a switch to or from nftables mode, also one that takes nodes back. kube-proxy
         then deletes the old rules before it has written its own, and connections fail meanwhile.
       - V(mode_settings) requires the two modes' sections of the config to agree.

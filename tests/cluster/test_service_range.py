@@ -14,7 +14,9 @@ def test_the_switch_is_refused_and_a_node_that_it_cuts_off_is_rolled_back(cluste
             said = play(SWITCH, fails=True, unproxy_mode="nftables")
         for words in ("[service_addresses]", "the API server (192.168.77.1)", "own network"):
             assert words in " ".join(said.split())
-        said = play(SWITCH, fails=True, unproxy_mode="nftables", unproxy_skip_checks="service_addresses")
+        said = play(
+            SWITCH, fails=True, unproxy_mode="nftables", unproxy_skip_checks="service_addresses"
+        )
     assert "Rolled back: node2. The probed Services answer there again" in said
     assert (marks(cluster), synced_mode(cluster.nodes[1])) == ({}, "iptables")
     assert "kube-proxy" not in cluster.nodes[1].sh("nft list tables")
