@@ -21,7 +21,10 @@ pub fn yield_sockets(options: &Options, report: &mut Report) -> Result<()> {
         ..options.clone()
     };
     let running: Result<Vec<_>> = proxy::running()?.iter().map(|it| it.status()).collect();
-    options.policy.keep = running?.iter().find_map(|it| it.mode.filter(|_| it.synced));
+    options.policy.keep = running?
+        .iter()
+        .filter(|it| it.synced)
+        .find_map(|it| it.mode);
     match options.policy.keep {
         None => {}
         Some(mode) if options.check_mode => {
