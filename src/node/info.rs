@@ -92,6 +92,7 @@ fn answer(args: &Args, options: &Options, report: &mut Report) -> Result<()> {
     let (node, policy) = (&seen.node, &options.policy);
     let given = Given::in_args(args);
     let mut facts = facts(&seen, &plan, options, &given, report)?;
+    SavedRules::on(node, &plan, options, report).warn(report);
     let of_removal = facts.hazards.entry("remove".into()).or_default();
     of_removal.extend(traffic::recall(node, &given.pods)?.warnings()?);
     let (modes, backends) = survey::modes_and_backends(node, &plan);
@@ -130,7 +131,6 @@ pub fn facts(
 ) -> Result<Facts> {
     let (node, policy, options) = (&seen.node, &options.policy, &options.preview());
     add_notes(report, &plan.notes);
-    SavedRules::on(node, plan, options, report).warn(report);
 
     let mut tally = Report::default();
     describe::count(node, plan, &mut tally);

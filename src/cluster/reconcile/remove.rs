@@ -133,7 +133,7 @@ fn hand_over_health_checks(view: View) -> Option<Step> {
         let needs_it = |probe: &Probe| member.host.spec.plugin.needs_a_restart_for(&probe.target);
         member.settings.restart_agents
             && member.changes(Change::Remove)
-            && member.probes(&view.run).iter().any(needs_it)
+            && member.probes(view.run).iter().any(needs_it)
     });
     let agents = replacement::agent_pods(view.cluster, &nodes);
     (!agents.is_empty()).then_some(Step::Restart(agents))

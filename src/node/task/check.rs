@@ -56,7 +56,10 @@ impl Worker<'_> {
         };
         let (seen, plan) = while_busy(options.patience, || look_at_firewalls_too(&options.policy))?;
         let mut facts = info::facts(&seen, &plan, &options, &given, &mut looked)?;
-        let saved = SavedRules::on(&seen.node, &plan, &options, &mut looked.part());
+        let saved = SavedRules::on(&seen.node, &plan, &options, &mut looked);
+        if options.saved_rules != SavedChoice::Purge {
+            saved.warn(&mut looked);
+        }
         facts.clean &= saved.is_clean() || options.saved_rules == SavedChoice::Warn;
         if matches!(run.operation, Operation::Remove | Operation::Rehearse) {
             self.recall(&seen.node)?;
