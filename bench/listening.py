@@ -57,7 +57,7 @@ def task(node: hosts.Host, name: str, spec: dict[str, Any]) -> tuple[dict[str, A
     host = {"settings": {"variables": {"unproxy_node_name": "node"}}, "spec": spec}
     call = {"task": name, "run": {"operation": "rehearse"}, "hosts": [host]}
     node.write("/run/args", json.dumps({"call": call}))
-    timed = ["time", "--format=%M", tools.binary("rollout_node"), "/run/args"]
+    timed: list[str | Path] = ["time", "--format=%M", tools.binary("rollout_node"), "/run/args"]
     done = node.run(*timed)
     (found,) = json.loads(done.stdout)["found"]
     assert not found["error"], found["error"]
