@@ -77,8 +77,8 @@ pub fn assert_no_path_answers() {
 /// With nft's handles, and without what traffic changes.
 pub fn rules(node: &Node) -> Vec<String> {
     let mut lines = node.snapshot();
-    lines.retain(|it| {
-        !["flow", "nfacct"].iter().any(|kind| it.starts_with(kind)) && !it.contains("fe80:")
+    lines.retain(|line| {
+        !["flow", "nfacct"].iter().any(|kind| line.starts_with(kind)) && !line.contains("fe80:")
     });
     let without_counters = |line: &String| {
         let mut parts: Vec<_> = line.split_inclusive([' ', ',', '{', '}']).collect();

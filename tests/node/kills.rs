@@ -68,7 +68,7 @@ pub fn check_kills(scenario: &Scenario, kills: usize, seed: u64) {
             let mut survivors = without_legacy_counters(&node.snapshot());
             survivors.retain(|line| expected.contains(line));
             assert_same(&survivors, &expected);
-            scenario.purge(node, false);
+            scenario.purge(node);
             assert_same(&without_legacy_counters(&node.snapshot()), &expected);
         });
     }

@@ -78,7 +78,7 @@ fn a_walk_gives_what_a_listing_gives() {
             "site",
         ),
     ] {
-        let (large, small) = (outcome(&others, true), outcome(&others, false));
+        let [large, small] = [true, false].map(|is_large| outcome(&others, is_large));
         assert_says(&large.0[2]["kept"], &[kept, SERVICE]);
         assert!(!large.1.contains(stale) && !large.1.contains("KUBE-SERVICES"));
         assert_eq!(large, small, "{others}");
@@ -167,5 +167,6 @@ fn a_large_node_is_detached_as_a_small_one_is() {
             returns
         })
     };
-    assert_eq!(detached(true), detached(false));
+    let [large, small] = [true, false].map(detached);
+    assert_eq!(large, small);
 }

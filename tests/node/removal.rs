@@ -244,7 +244,7 @@ fn a_kube_proxy_that_is_back_decides_alone() {
             endpoint_of(node, &socket, &server);
 
             node.sh(NFTABLES_MODE);
-            let _proxy = StandIn::serving(node, "kube-proxy", "nftables", true);
+            let _proxy = StandIn::serving(node, "kube-proxy", "nftables");
             assert_says(
                 &node.run(INFO, json!({}))["warnings"],
                 &["kube-proxy is back", SYSLOG],

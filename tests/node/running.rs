@@ -64,7 +64,7 @@ fn k3s_counts_only_while_its_kube_proxy_is_on() {
     on_new_node("nft", |node| {
         let _without = StandIn::named(node, "k3s-agent");
         node.run(NETFILTER, at_once(json!({})));
-        let _with = StandIn::serving(node, "k3s-server", "iptables", true);
+        let _with = StandIn::serving(node, "k3s-server", "iptables");
         node.fails(
             NETFILTER,
             at_once(json!({})),
@@ -80,7 +80,7 @@ fn k3s_counts_only_while_its_kube_proxy_is_on() {
 #[test]
 fn a_container_without_the_hosts_processes_still_notices_it() {
     on_new_node("nft", |node| {
-        let _proxy = StandIn::serving(node, "kube-proxy", "iptables", true);
+        let _proxy = StandIn::serving(node, "kube-proxy", "iptables");
         let mut container = node.command("unshare");
         container
             .args(["--pid", "--fork", "--mount-proc"])
@@ -128,7 +128,11 @@ fn no_force_is_needed_once_it_has_synced_in_the_kept_mode() {
     ] {
         on_new_node("nft", |node| {
             node.sh(IPTABLES_MODE);
-            let _proxy = StandIn::serving(node, "kube-proxy", mode, synced);
+            let answers = Answers {
+                synced,
+                ..Answers::in_mode(mode)
+            };
+            let _proxy = StandIn::answering(node, "kube-proxy", answers, &[]);
             let result = if refusal.is_empty() {
                 node.run(NETFILTER, keep())
             } else {
@@ -138,7 +142,7 @@ fn no_force_is_needed_once_it_has_synced_in_the_kept_mode() {
         });
     }
     on_new_node("nft", |node| {
-        let _impostor = StandIn::serving(node, "felix", "nftables", true);
+        let _impostor = StandIn::serving(node, "felix", "nftables");
         let _proxy = StandIn::named(node, "kube-proxy");
         node.fails(NETFILTER, keep(), &["does not tell its mode"]);
     });

@@ -57,8 +57,8 @@ impl Scene {
     pub fn new(node: &Node, rules: &str) -> Self {
         let scene = Self {
             _network: Network::new(node),
-            pod: Neighbour::cabled(node, 1, true),
-            outsider: Neighbour::cabled(node, 2, false),
+            pod: Neighbour::pod(node, 1),
+            outsider: Neighbour::host(node, 2),
         };
         node.sh(rules);
         // Once, so that no later packet waits for a neighbour's address.

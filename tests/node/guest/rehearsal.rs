@@ -30,7 +30,7 @@ const IN_IPVS: &str = "
 #[ignore = "needs the guest"]
 fn what_only_ipvs_serves_would_break() {
     on_new_node("nft", |node| {
-        let (_network, _pod) = (Network::new(node), Neighbour::cabled(node, 1, true));
+        let (_network, _pod) = (Network::new(node), Neighbour::pod(node, 1));
         node.sh(IN_IPVS);
         let all = probes(&ALL);
         assert_eq!(would_break(&all), all);

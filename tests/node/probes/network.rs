@@ -52,16 +52,30 @@ pub fn failed(outcomes: &[Outcome]) -> Vec<Probe> {
 pub struct Neighbour(Child);
 
 impl Neighbour {
+    pub fn pod(node: &Node, number: u8) -> Self {
+        Self::uncabled_pod(node).cabled(node, number)
+    }
+
+    pub fn host(node: &Node, number: u8) -> Self {
+        Self::start(node, |_| {}).cabled(node, number)
+    }
+
+    pub fn uncabled_pod(node: &Node) -> Self {
+        Self::start(node, |command| {
+            command.env("KUBERNETES_SERVICE_HOST", "10.96.0.1");
+            command.args(["--pid", "--fork"]);
+        })
+    }
+
     /// The node is 10.244.N.1 and fd00:244:N::1 to it, and it has .2 and ::2.
-    pub fn cabled(node: &Node, number: u8, is_pod: bool) -> Self {
-        let neighbour = Self::alone(node, is_pod);
-        let pid = neighbour.0.id();
+    fn cabled(self, node: &Node, number: u8) -> Self {
+        let pid = self.0.id();
         node.sh(&format!(
             "ip link add to{number} up type veth peer eth0 netns {pid}
             ip address add 10.244.{number}.1/24 dev to{number}
             ip address add fd00:244:{number}::1/64 dev to{number} nodad"
         ));
-        neighbour.sh(
+        self.sh(
             node,
             &format!(
                 "ip link set lo up; ip link set eth0 up
@@ -71,16 +85,13 @@ impl Neighbour {
                 ip route add default via fd00:244:{number}::1"
             ),
         );
-        neighbour
+        self
     }
 
-    pub fn alone(node: &Node, is_pod: bool) -> Self {
+    fn start(node: &Node, isolate: fn(&mut std::process::Command)) -> Self {
         let mut command = node.command("unshare");
         command.env_remove("KUBERNETES_SERVICE_HOST").arg("--net");
-        if is_pod {
-            command.env("KUBERNETES_SERVICE_HOST", "10.96.0.1");
-            command.args(["--pid", "--fork"]);
-        }
+        isolate(&mut command);
         let script = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad; echo; exec cat";
         command.args(["sh", "-c", script]);
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
@@ -133,7 +144,7 @@ pub struct Network {
 impl Network {
     pub fn new(node: &Node) -> Self {
         node.sh("sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.{all.forwarding=1,default.accept_dad=0}");
-        let server = Neighbour::cabled(node, 0, false);
+        let server = Neighbour::host(node, 0);
         node.sh("ip route add default via 10.244.0.2; ip route add default via fd00:244::2");
         server.sh(
             node,

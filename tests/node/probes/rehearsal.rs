@@ -20,7 +20,7 @@ fn in_each_mode(test: impl Fn(&Node, &Network, &Neighbour) + Sync) {
         ("nft", &native),
     ] {
         on_new_node(backend, |node| {
-            let (network, pod) = (Network::new(node), Neighbour::cabled(node, 1, true));
+            let (network, pod) = (Network::new(node), Neighbour::pod(node, 1));
             node.sh(rules);
             test(node, &network, &pod);
         });
@@ -124,7 +124,7 @@ fn what_has_stopped_answering_is_not_blamed_on_the_replacement() {
     on_new_node("nft", |node| {
         let _network = Network::new(node);
         node.sh(IN_IPTABLES);
-        let _pod = Neighbour::cabled(node, 1, true);
+        let _pod = Neighbour::pod(node, 1);
         node.sh(&serving("stand-in", -110));
         assert_eq!(would_break(&probes(&[WEB, "10.96.0.81:80"])), []);
         assert!(why_not(&probes(&["10.96.0.81:80"])).contains("stopped answering"));
@@ -181,7 +181,7 @@ fn a_kill_leaves_no_table_and_nothing_that_a_later_client_would_meet() {
         return;
     }
     on_new_node("nft", |node| {
-        let (network, pod) = (Network::new(node), Neighbour::cabled(node, 1, true));
+        let (network, pod) = (Network::new(node), Neighbour::pod(node, 1));
         node.sh(IN_IPTABLES);
         node.sh(TWO_PORTS);
         pod.sh(node, TWO_PORTS);
@@ -201,7 +201,7 @@ fn a_kill_leaves_no_table_and_nothing_that_a_later_client_would_meet() {
             {RULESET}"
         ));
         // Another pod may have the very port that is hidden for this one.
-        Neighbour::cabled(node, 2, true).inside(ask_from_every_port);
+        Neighbour::pod(node, 2).inside(ask_from_every_port);
         rehearsing.kill().unwrap();
         rehearsing.wait().unwrap();
 

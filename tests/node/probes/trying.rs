@@ -35,7 +35,7 @@ fn refuse(node: &Node, source: &str) {
 #[test]
 fn host_and_pod_reach_both_families_and_send_no_payload() {
     served(|node, network| {
-        let _pod = Neighbour::cabled(node, 1, true);
+        let _pod = Neighbour::pod(node, 1);
         let dead = ["10.96.0.81:80", "10.96.0.11:53"];
         let probed = run(&probes(&[&ALL[..], &dead].concat()), LIMITS, None).unwrap();
         assert_eq!(probed.outcomes.len(), 12);
@@ -57,7 +57,7 @@ fn host_and_pod_reach_both_families_and_send_no_payload() {
 #[test]
 fn one_lucky_answer_does_not_count() {
     served(|node, _| {
-        let _pod = Neighbour::cabled(node, 1, true);
+        let _pod = Neighbour::pod(node, 1);
         let every_other = "-m statistic --mode nth --every 2 --packet 1";
         node.sh(&format!(
             "ipt -A FORWARD -p tcp --syn {every_other} -j REJECT --reject-with tcp-reset"
@@ -74,8 +74,8 @@ fn one_lucky_answer_does_not_count() {
 #[test]
 fn only_a_plain_pod_of_this_node_is_used() {
     served(|node, _| {
-        let _container = Neighbour::cabled(node, 1, false);
-        let elsewhere = Neighbour::alone(node, true);
+        let _container = Neighbour::host(node, 1);
+        let elsewhere = Neighbour::uncabled_pod(node);
         elsewhere.sh(
             node,
             "ip link add eth0 up type veth; ip address add 10.9.0.2/24 dev eth0",
@@ -85,7 +85,7 @@ fn only_a_plain_pod_of_this_node_is_used() {
         assert_eq!((probed.outcomes.len(), probed.pod), (1, None));
 
         let meshed = [(2, "nft"), (3, "legacy")].map(|(number, backend)| {
-            let pod = Neighbour::cabled(node, number, true);
+            let pod = Neighbour::pod(node, number);
             let rule = "-t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 15001";
             pod.sh(node, &format!("iptables-{backend} {rule}"));
             pod
@@ -96,7 +96,7 @@ fn only_a_plain_pod_of_this_node_is_used() {
             "{probed:?}"
         );
 
-        let _plain = Neighbour::cabled(node, 4, true);
+        let _plain = Neighbour::pod(node, 4);
         let probed = run(&probes(&[WEB]), LIMITS, None).unwrap();
         assert_eq!(pod_address(&probed), "10.244.4.2");
         drop(meshed);
@@ -107,8 +107,8 @@ fn only_a_plain_pod_of_this_node_is_used() {
 #[test]
 fn ciliums_health_namespace_is_no_pod() {
     served(|node, _| {
-        let health = Neighbour::cabled(node, 1, true);
-        let _plain = Neighbour::cabled(node, 2, true);
+        let health = Neighbour::pod(node, 1);
+        let _plain = Neighbour::pod(node, 2);
         let chosen = || pod_address(&run(&probes(&[WEB]), LIMITS, None).unwrap());
         assert_eq!(chosen(), "10.244.1.2");
 
@@ -125,7 +125,7 @@ fn ciliums_health_namespace_is_no_pod() {
 #[test]
 fn a_pod_without_the_family_cannot_verify_it() {
     served(|node, _| {
-        let older = Neighbour::cabled(node, 1, true);
+        let older = Neighbour::pod(node, 1);
         older.sh(node, "ip address del fd00:244:1::2/64 dev eth0");
         let probed = run(&probes(&[WEB, WEB6]), LIMITS, None).unwrap();
         assert_eq!(
@@ -135,7 +135,7 @@ fn a_pod_without_the_family_cannot_verify_it() {
         let line = "[fd00:96::80]:80 from a pod: the pod has no address of that family";
         assert_eq!(probed.not_verified, [line]);
 
-        let _dual = Neighbour::cabled(node, 2, true);
+        let _dual = Neighbour::pod(node, 2);
         let probed = run(&probes(&[WEB, WEB6]), LIMITS, None).unwrap();
         assert_eq!(pod_address(&probed), "10.244.2.2");
     });
@@ -144,15 +144,15 @@ fn a_pod_without_the_family_cannot_verify_it() {
 #[test]
 fn the_same_pod_is_used_while_it_lives_and_no_other_is_blamed() {
     served(|node, _| {
-        let _blocked = Neighbour::cabled(node, 1, true);
+        let _blocked = Neighbour::pod(node, 1);
         refuse(node, "10.244.1.2");
-        let open = Neighbour::cabled(node, 2, true);
+        let open = Neighbour::pod(node, 2);
         let web = probes(&[WEB]);
         let before = run(&web, LIMITS, None).unwrap();
         assert_eq!(pod_address(&before), "10.244.2.2");
         assert_eq!(failed(&before.outcomes), []);
 
-        let newer = Neighbour::cabled(node, 3, true);
+        let newer = Neighbour::pod(node, 3);
         refuse(node, "10.244.2.2");
         let after = run(&web, LIMITS, before.pod.as_ref()).unwrap();
         assert_eq!(

@@ -46,13 +46,10 @@ impl Scenario<'_> {
     pub fn check(&self) -> [Value; 2] {
         on_new_node(self.backend, |node| {
             let (before, expected) = self.set_up(node);
-            let preview = self.purge(node, true);
+            let preview = self.preview(node);
             assert_same(&node.snapshot(), &before);
-            let results = self.purge(node, false);
-            assert_eq!(
-                self.purge(node, false).map(|it| it["changed"] == true),
-                [false; 2]
-            );
+            let results = self.purge(node);
+            assert_eq!(self.purge(node).map(|it| it["changed"] == true), [false; 2]);
             assert_same(&node.snapshot(), &expected);
 
             for run in [&preview, &results] {
@@ -141,17 +138,13 @@ impl Scenario<'_> {
         }
     }
 
-    pub fn purge(&self, node: &Node, check_mode: bool) -> [Value; 2] {
-        self.order.map(|module| {
-            let args = self.args_of(module);
-            node.run(
-                module,
-                if check_mode {
-                    in_check_mode(&args)
-                } else {
-                    args
-                },
-            )
-        })
+    pub fn purge(&self, node: &Node) -> [Value; 2] {
+        self.order
+            .map(|module| node.run(module, self.args_of(module)))
+    }
+
+    fn preview(&self, node: &Node) -> [Value; 2] {
+        self.order
+            .map(|module| node.run(module, in_check_mode(&self.args_of(module))))
     }
 }

@@ -54,16 +54,8 @@ impl StandIn {
         Self::start(node, name, None, flags)
     }
 
-    pub fn serving(node: &Node, name: &str, mode: &'static str, synced: bool) -> Self {
-        Self::answering(
-            node,
-            name,
-            Answers {
-                synced,
-                ..Answers::in_mode(mode)
-            },
-            &[],
-        )
+    pub fn serving(node: &Node, name: &str, mode: &'static str) -> Self {
+        Self::answering(node, name, Answers::in_mode(mode), &[])
     }
 
     /// The process holds the metrics port, and a thread of the test answers on it.
