@@ -50,12 +50,14 @@ def test_what_ipvs_would_break_is_refused(cluster, switch):
         assert passing["refusals"] == []
 
 
-def test_a_clouds_balancer_is_warned_of(cluster, switch):
+def test_a_clouds_balancer_is_refused(cluster, switch):
     cluster.register("cloud1", "192.168.77.99", {"kubernetes.io/os": "none"})
     cluster.api.patch(path("Node", "cloud1"), {"spec": {"providerID": "cloud://1"}})
     with installed(cluster, [balanced({"ip": "203.0.113.80"})]):
         result = switch(mode="ipvs", _ansible_check_mode=True)
-    assert any("default/special (203.0.113.80)" in it for it in result["warnings"])
+    [refusal] = result["refusals"]
+    assert refusal["check"] == "service_addresses"
+    assert "default/special (203.0.113.80)" in refusal["problem"]
 
 
 def test_what_a_removal_would_disturb_is_warned_of(cluster, remove_unchecked):
