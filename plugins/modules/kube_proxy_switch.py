@@ -89,11 +89,12 @@ EXAMPLES = r"""
     skip_checks: [gap]
   become: true
 
-- name: Switch every node to IPVS mode, for a load balancer on layer 2
+- name: Switch a cluster that serves nothing yet, and keep node ports on all addresses
   unproxy.kube.kube_proxy_switch:
-    mode: ipvs
+    mode: nftables
     proxy_config:
-      ipvs: {strictARP: true}
+      nodePortAddresses: [0.0.0.0/0]
+    skip_checks: [gap]
   become: true
 """
 

@@ -153,7 +153,7 @@ def test_a_strategy_in_ansible_cfg_changes_nothing_and_no_binary_stays(cluster, 
 def test_what_the_cluster_and_its_nodes_say_stays_text(cluster, play, core):
     template = "{{6000+789}}"
     cluster.install_replacement()
-    variables = {"unproxy_skip_checks": "owner", "core": core}
+    variables = {"unproxy_skip_checks": "owner,host_ports", "core": core}
     mine = f"iptables-legacy -t nat %s '{template}'"
     cluster.nodes[1].sh(f"{mine % '-N'}; {mine % '-A'} -j KUBE-MARK-MASQ")
     hook = {"raw": "iptables-legacy -t nat -S | grep -m1 -o '..6000.*'", "register": "said"}
