@@ -29,11 +29,13 @@ def test_a_rollouts_later_batch_lists_no_other_node(cluster, remove_unchecked):
     variables = {"unproxy_node_name": "node2", "unproxy_skip_checks": ["probe", "replacement"]}
     host = {"name": "node2", "settings": {"variables": variables}, "results": {"before": {}}}
     host["spec"] = {"change": "remove", "status": {"state": "pending"}}
+    lists = ("targets", "not_verified", "unknown", "spared", "guarded", "ways_to_the_same_pods")
+    sample = {name: [] for name in lists} | {"size": {"service_ports": 0, "endpoints": 0}}
     call = {
         "stage": "begin",
         "operation": "remove",
         "id": "test",
-        "run": {"operation": "remove"},
+        "run": {"operation": "remove", "samples": [sample]},
         "hosts": [host],
     }
     selectors = set()
