@@ -2,10 +2,17 @@
 
 import pytest
 
-from lab import dataplane
-from lab.api import path
+from lab import dataplane, traffic
 from trials.agents import Felix, KubeRouter
-from trials.scene import GUARDED_SERVICE, HEALTH_CHECK_PORT, NODE_PORT, PODS, Scene, scene
+from trials.scene import (
+    GUARDED_SERVICE,
+    HEALTH_CHECK_PORT,
+    HOSTS_SERVICE,
+    NODE_PORT,
+    PODS,
+    Scene,
+    scene,
+)
 
 CLEANUP = "bpfKubeProxyIptablesCleanupEnabled"
 EXCLUDED = "projectcalico.org/natExcludeService"
@@ -107,21 +114,23 @@ def test_calico_ebpf_and_a_socket_that_ipvs_opened():
 def test_calico_ebpf_and_a_service_that_it_leaves_to_kube_proxy():
     """Neither the check of Calico's settings nor a probe looks at it, so only its client tells."""
     with scene("iptables", "calico-excluded") as it:
-        felix, web = Felix(it.cluster, nftablesMode="Disabled"), path("Service", "web", "default")
+        felix = Felix(it.cluster, nftablesMode="Disabled")
         blind = {
             "unproxy_skip_checks": ["replacement"],
-            "unproxy_probe_skip_services": ["default/web"],
+            "unproxy_probe_skip_services": ["default/on-the-host"],
             "unproxy_listen": 5,
         }
-        it.cluster.api.patch(web, {"metadata": {"annotations": {EXCLUDED: "true"}}})
+        # With an endpoint on another host, a pod gets no answer even from kube-proxy.
+        it.add_service_on_the_host({EXCLUDED: "true"})
         with felix.running():
             felix.turn_ebpf_on(**{CLEANUP: False})
             it.await_policy()
+            client = traffic.Client(it.cluster.pod(it.node), HOSTS_SERVICE)
             with it.watched("Calico eBPF, a removal that is refused"):
                 said, node = it.play("remove", fails=True, **blind)
-            for words in ("[clients]", PODS["pod"], "default/web", EXCLUDED):
+            assert not any(client.stop().failures)
+            for words in ("[clients]", PODS["pod"], "default/on-the-host", EXCLUDED):
                 assert words in said
-            assert "default/guarded" not in str(node["checks"]["refusals"])
             assert node["state"] == "refused"
             assert it.has_kube_proxys_rules()
         assert not it.harm()

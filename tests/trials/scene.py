@@ -27,6 +27,7 @@ from lab.traffic import BACKEND_PORT
 
 LOGS = tools.ROOT / "target/plugin-logs"
 GUARDED_SERVICE = ("10.96.0.81", 80)
+HOSTS_SERVICE = ("10.96.0.82", 80)
 # Calico's eBPF data plane forwards a node port only to pods, and `web` has none.
 NODE_PORT = 30081
 HOSTS = "192.168.77.0/24"
@@ -74,11 +75,14 @@ class Scene:
         for number, guest in enumerate(self.other_guests, 2):
             guest.run("ip", "link", "delete", "pod")
             self._add_pod(guest, "pod", f"10.244.{number}.2")
-        serve = [*PYTHON, "-m", "lab.traffic", "serve", PODS["server"]]
-        self.node.sh('setsid --fork "$@" &>/dev/null', *_in_pod("server"), *serve)
+        self._serve(PODS["server"], *_in_pod("server"))
         self.cluster.install(_guarded_service())
         eventually("the server answers", lambda: self.reaches("pod", GUARDED_SERVICE))
         assert self.reaches("intruder", GUARDED_SERVICE), "only the policy may keep it out"
+
+    def _serve(self, address: str, *entering: str) -> None:
+        serve = [*PYTHON, "-m", "lab.traffic", "serve", address]
+        self.node.sh('setsid --fork "$@" &>/dev/null', *entering, *serve)
 
     def _add_pod(self, node: Host, app: str, address: str) -> None:
         name = f"{app}-{node.name}"
@@ -108,6 +112,17 @@ class Scene:
         local = {"externalTrafficPolicy": "Local", "healthCheckNodePort": HEALTH_CHECK_PORT}
         self.cluster.install([manifest("v1", "Service", "edge", "default", spec=spec | local)])
         eventually("kube-proxy answers there", lambda: self.is_open(HEALTH_CHECK_PORT))
+
+    def add_service_on_the_host(self, annotations: dict[str, str]) -> None:
+        address, (cluster_ip, port) = self.cluster.address(self.node), HOSTS_SERVICE
+        self._serve(address)
+        spec = {"clusterIP": cluster_ip, "ports": [{"port": port}]}
+        service = manifest("v1", "Service", "on-the-host", "default", spec=spec)
+        service["metadata"]["annotations"] = annotations
+        subsets = [{"addresses": [{"ip": address}], "ports": [{"port": BACKEND_PORT}]}]
+        endpoints = manifest("v1", "Endpoints", "on-the-host", "default", subsets=subsets)
+        self.cluster.install([service, endpoints])
+        eventually("the host answers there", lambda: self.reaches("pod", HOSTS_SERVICE))
 
     def is_open(self, port: int) -> bool:
         """To a load balancer."""
