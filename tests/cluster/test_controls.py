@@ -67,8 +67,9 @@ def test_group_vars_set_the_batches_and_the_report_tells_all(cluster, play, repo
     ]
     assert said.count("Pausing for 1 seconds") == 1
     found = json.loads(report.read_text())
-    assert_has_shape(found, json.loads(FIXTURE.read_text()))
-    assert (found["format"], found["failed"]) == (1, False)
+    no_findings = {"refusals": [], "warnings": []}
+    assert_has_shape(found, json.loads(FIXTURE.read_text()) | {"checks": no_findings})
+    assert (found["format"], found["failed"], found["checks"]) == (1, False, no_findings)
     for node in found["nodes"].values():
         assert (node["state"], node["rehearsal"]["result"]) == ("done", "passed")
         assert {it["from"] for it in node["verified"]} == {"host", "pod", "peer"}

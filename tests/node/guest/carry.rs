@@ -114,11 +114,10 @@ fn every_connection_survives_a_switch_and_leaves_nothing_behind() {
         let [result, _] = during(traffic, || {
             [IPVS, NETFILTER].map(|it| node.run(it, args.clone()))
         });
-        assert_eq!(
-            result["connections"],
-            counts(2 * PATHS.len(), 0),
-            "{result}"
-        );
+        // The one through the new mode is kept without being carried.
+        let carried = 2 * PATHS.len();
+        let counted = json!({"kept": carried + 1, "carried": carried, "lost": 0});
+        assert_eq!(result["connections"], counted, "{result}");
         for key in ["connections", "removed", "kept", "warnings"] {
             assert_eq!(preview[key], result[key], "check mode got {key} wrong");
         }

@@ -266,7 +266,11 @@ fn health_checks_need_their_ports_open() {
                 ("-i up0 -p tcp -m multiport --dports 80,30000:32767", Passes),
             ] {
                 node.sh(&format!("ipt -A INPUT {rule} -j ACCEPT"));
-                verdict.check(&hazards(node, "remove"), "accept_rules", rule);
+                let mut found = hazards(node, "remove");
+                // In IPVS mode that policy also closes the node ports, which has tests of its own.
+                let refusals = found["refusals"].as_array_mut().unwrap();
+                refusals.retain(|it| state != IPVS_MODE_RULES || it["check"] != "input_rules");
+                verdict.check(&found, "accept_rules", rule);
             }
         });
     }
