@@ -129,7 +129,13 @@ fn every_connection_survives_a_switch_and_leaves_nothing_behind() {
         for module in [IPVS, NETFILTER] {
             assert_eq!(node.run(module, args.clone())["changed"], false);
         }
-        let audit = audit();
+        let mut audit = audit();
+        // Only the clients are new.
+        let warnings = &mut audit["hazards"]["remove"]["warnings"];
+        let [clients] = &std::mem::take(warnings.as_array_mut().unwrap())[..] else {
+            panic!("not one warning");
+        };
+        assert_says(clients, &["conntrack shows", "tcp 10.233.0.20:80"]);
         assert_eq!(
             (&audit["clean"], &audit["hazards"]),
             (&json!(true), &hazards)
