@@ -53,12 +53,12 @@ test: setup-base ## Run those, the node modules' tests, and each kind of rollout
 test-all: ## Run all tests but test-cluster and test-plugins
 	$(IN_TURN) test-beside-build test-rest
 
-test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWAY MACHINE (docs/testing.md)
+test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWAY MACHINE (docs/development/testing.md)
 	$(AT_ONCE) build setup-packages setup-python setup-kubernetes
 	$(PYTEST) --capture=no tests/real/cases.py
 
-test-plugins: setup-base ## Test beside real Calico and kube-router, from the folder UNPROXY_PLUGINS (docs/plugins.md)
-	@test -d '$(UNPROXY_PLUGINS)' || { echo 'Set UNPROXY_PLUGINS to the folder of the plugins: see docs/plugins.md' >&2; exit 1; }
+test-plugins: setup-base ## Test beside real Calico and kube-router, from the folder UNPROXY_PLUGINS (docs/development/trials.md)
+	@test -d '$(UNPROXY_PLUGINS)' || { echo 'Set UNPROXY_PLUGINS to the folder of the plugins: see docs/development/trials.md' >&2; exit 1; }
 	$(AT_ONCE) build setup-packages setup-python setup-kubernetes setup-guests
 	$(PYTEST) --capture=no tests/trials/cases.py
 

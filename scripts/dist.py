@@ -14,6 +14,7 @@ from scripts import build, licences, version
 # Named one by one, so that no stray file of a checkout is published.
 FILES = (
     "CHANGELOG.md",
+    "CONTRIBUTING.md",
     "Cargo.lock",
     "Cargo.toml",
     "Containerfile",

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +64,19 @@ def test_the_examples_run(node, play, module):
     said = play(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": tasks}]))
     assert f"ok={len(tasks)} " in said
     assert (nodes.kube_proxy_state(node) == []) == (module == "netfilter_purge")
+
+
+def test_molecule_accepts_a_copy_of_the_example_scenario(installed, collection, tmp_path):
+    shutil.copytree(collection / "docs/examples/molecule", tmp_path / "molecule/default")
+    inventory = tmp_path / "inventory.ini"
+    inventory.write_text("[kube_control_plane]\ncp1\n[kube_node]\nworker1\n")
+    env = tools.ansible_environment(installed)
+    env |= {"TEST_INVENTORY": str(inventory), "MOLECULE_EPHEMERAL_DIRECTORY": str(tmp_path / "run")}
+    command = [tools.ansible("molecule"), "syntax"]
+    said = subprocess.check_output(
+        command, cwd=tmp_path, env=env, stdin=subprocess.DEVNULL, text=True
+    )
+    assert "molecule/default/converge.yml" in said
 
 
 @pytest.mark.parametrize("core", tools.ANSIBLE_CORES)

@@ -1,6 +1,6 @@
 """The real plugins' agents on a lab's guests, with their published manifests as the API objects.
 
-The programs come from the folder that UNPROXY_PLUGINS names. docs/plugins.md lists them.
+The programs come from the folder that UNPROXY_PLUGINS names. docs/development/trials.md lists them.
 """
 
 import os
@@ -44,10 +44,10 @@ ln -s "$2" /run/lab/bin/bpftool
 def supplied(name: str) -> Path:
     folder = os.environ.get("UNPROXY_PLUGINS")
     if not folder:
-        raise LabError("set UNPROXY_PLUGINS to the folder of the plugins; see docs/plugins.md")
+        raise LabError("set UNPROXY_PLUGINS to the plugins' folder; see docs/development/trials.md")
     file = Path(folder, name).resolve()
     if not file.exists():
-        raise LabError(f"{file} is missing; docs/plugins.md says what belongs there")
+        raise LabError(f"{file} is missing; docs/development/trials.md says what belongs there")
     return file
 
 

@@ -1,0 +1,3 @@
+---
+- name: Put kube-proxy back
+  ansible.builtin.import_playbook: unproxy.kube.restore

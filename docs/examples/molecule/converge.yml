@@ -1,0 +1,3 @@
+---
+- name: Remove kube-proxy
+  ansible.builtin.import_playbook: unproxy.kube.remove

@@ -1,0 +1,3 @@
+---
+- name: Probe the Services of every node
+  ansible.builtin.import_playbook: unproxy.kube.verify
