@@ -18,3 +18,7 @@
 - name: Change the nodes
   ansible.builtin.import_playbook: batches.yml
   tags: [unproxy, unproxy_switch_mode]
+
+- name: Change them once more, in a switch that goes by way of iptables mode
+  ansible.builtin.import_playbook: batches.yml
+  tags: [unproxy, unproxy_switch_mode]

@@ -231,6 +231,7 @@ pub fn remove(args: &Args, report: &mut Report) -> Result<()> {
             ..Dependants::default()
         };
         preflight::removal(&cluster, &dependants, &request.skip_checks, &mut plan);
+        preflight::advise_on_felix(&cluster, None, &mut plan);
         if let Ok(Some(config)) = cluster.proxy_config()
             && !plan.dependants.is_empty()
         {
@@ -277,6 +278,11 @@ pub fn switch(args: &Args, report: &mut Report) -> Result<()> {
             report_shared_ranges(&cluster, Some(switch.wanted_config()), report);
         }
         preflight::switch(&cluster, &switch, &mut plan);
+        preflight::advise_on_felix(
+            &cluster,
+            Some(cluster.mode_of(switch.wanted_config())),
+            &mut plan,
+        );
         switch.check_plain_restart(&mut plan);
     }
     carry_out(plan, &api, args, report)

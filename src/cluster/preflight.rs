@@ -63,6 +63,17 @@ pub fn switch(cluster: &Snapshot, switch: &Switch, plan: &mut Plan) {
     }
 }
 
+/// For a module, which changes only kube-proxy. `to` is the new mode, or `None` for a removal.
+pub fn advise_on_felix(cluster: &Snapshot, to: Option<Mode>, plan: &mut Plan) {
+    let config = cluster.proxy_config().ok().flatten();
+    let from = config
+        .filter(|_| cluster.daemon_set().is_some())
+        .map(|it| cluster.mode_of(&it));
+    if from != to && [from, to].contains(&Some(Mode::Nftables)) {
+        replacement::calico::backend::advise(cluster, to, |_, _| false, &mut plan.findings);
+    }
+}
+
 pub fn restore(cluster: &Snapshot, nodes: &[&Node], mode: Option<Mode>, plan: &mut Plan) {
     if !plan.steps.is_empty() {
         replacement::check_restore(cluster, nodes, mode, &mut plan.findings);

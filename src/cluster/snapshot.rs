@@ -117,6 +117,13 @@ impl Snapshot {
         self.get(&kubeadm::daemon_set())
     }
 
+    /// The live one or the saved one, without a rollout's edits.
+    pub fn own_daemon_set(&self) -> Option<Value> {
+        let saved = self.backup().unwrap_or_default();
+        let found = self.daemon_set().or(saved.get(&kubeadm::daemon_set()));
+        found.map(super::checks::scheduling::without_our_edits)
+    }
+
     pub fn backup(&self) -> Result<Backup> {
         Backup::read(self.get(&backup::target()))
     }

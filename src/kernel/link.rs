@@ -9,7 +9,7 @@ use nix::libc;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo};
-use rtnetlink::{Error, Handle, LinkDummy};
+use rtnetlink::{Error, Handle, LinkDummy, LinkUnspec};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::model::{Address, Link};
@@ -51,6 +51,12 @@ impl Links {
     pub fn add_dummy(&self, name: &str) -> Result<()> {
         let request = self.handle.link().add(LinkDummy::new(name).down().build());
         self.run(request.execute(), libc::EEXIST).map(drop)
+    }
+
+    pub fn set_up(&self, link: Link) -> Result<()> {
+        let change = LinkUnspec::new_with_index(link.index).up().build();
+        self.run(self.handle.link().set(change).execute(), libc::ENODEV)
+            .map(drop)
     }
 
     /// As an address of one host. One that the device has is left as it is.

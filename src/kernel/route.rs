@@ -10,7 +10,7 @@ use super::netlink::{ACK, Attributes, DUMP, Requests, Socket, Writer};
 use super::{CREATE, error_code, family_from, family_number, ip_at, octets};
 use crate::model::Family;
 
-const LOOPBACK_DEVICE: u32 = 1;
+pub const LOOPBACK_DEVICE: u32 = 1;
 
 /// Tells one program's routes from all others. A device's own address has metric 0, and wins.
 #[derive(Clone, Copy)]
@@ -40,9 +40,10 @@ impl Mark {
     }
 
     /// New IPv4 connections to these addresses start from `source`, not from the address itself.
-    pub fn add(self, addresses: &[IpAddr], source: Option<IpAddr>) -> Result<()> {
+    pub fn add(self, addresses: &[IpAddr], device: u32, source: Option<IpAddr>) -> Result<()> {
         let encode = |requests: &mut Requests, address: &IpAddr| {
             self.encode(requests, libc::RTM_NEWROUTE, CREATE, *address, |route| {
+                route.bytes(libc::RTA_OIF, &device.to_ne_bytes());
                 if let Some(source) = source.filter(|_| address.is_ipv4()) {
                     route.bytes(libc::RTA_PREFSRC, &octets(source));
                 }
@@ -77,7 +78,6 @@ impl Mark {
         let header = self.header(Family::of(address), prefix, libc::RT_SCOPE_HOST);
         requests.push(kind, flags, &header, |route| {
             route.bytes(libc::RTA_DST, &bytes);
-            route.bytes(libc::RTA_OIF, &LOOPBACK_DEVICE.to_ne_bytes());
             route.bytes(libc::RTA_PRIORITY, &self.metric.to_ne_bytes());
             more(route);
         });

@@ -4,6 +4,7 @@
 mod antrea;
 mod calico;
 mod cilium;
+pub mod felix;
 mod kube_router;
 
 use crate::rollout::probe::{AddressKind, Origin};

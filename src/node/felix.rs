@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::observe::has_native_table;
-use super::retry::{poll, while_busy};
+use super::retry::{PATIENCE, poll, while_busy};
 use super::{carry, nft_chains};
 use crate::kernel::link::Links;
 use crate::kernel::nftables::Ruleset;
 use crate::kernel::process;
 use crate::kernel::xtables::{self, LegacyTable};
 use crate::model::{Backend, Chain, Family, Table};
+use crate::network_plugins::felix;
 use crate::ownership::catalog;
-use crate::rollout::plugin::Traits;
 
 const NATIVE_TABLE: &str = "calico";
 /// In its own table, these have a prefix. The eBPF data plane has neither.
@@ -23,13 +23,21 @@ const PROGRAMS: [&str; 3] = ["calico-node", "calico-felix", "calico"];
 /// Longer without a process, and the chains are what an uninstalled Calico left.
 const LONGEST_RESTART: Duration = Duration::from_secs(5);
 /// It may take 15 s to notice a change, and must then read the whole cluster again.
-const LEAST_PATIENCE: Duration = Duration::from_secs(120);
+pub const LEAST_PATIENCE: Duration = Duration::from_secs(120);
 /// A Felix that is starting just as the device goes never notices, and keeps that support. It harms
 /// no other mode, so its end is awaited only briefly, and fails no node.
 const HARMLESS_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-pub type Wait = fn(&Traits, patience: Duration) -> Result<Option<String>>;
+pub type Wait = fn(Expected, patience: Duration) -> Result<Option<String>>;
+
+/// Where Felix is to have its rules.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Expected {
+    Anywhere,
+    LikeKubeProxy,
+    In(felix::Backend),
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pending {
@@ -55,8 +63,8 @@ struct Wanted {
 
 /// Felix turns its IPVS support on when kube-proxy's device appears, and until then misapplies
 /// network policies to what IPVS serves. The support harms no other mode, so the device goes first.
-pub fn prepare_for_ipvs(plugin: &Traits, patience: Duration) -> Result<Option<String>> {
-    if while_busy(patience, rules)?.is_empty() || !is_running()? {
+pub fn prepare_for_ipvs(expected: Expected, patience: Duration) -> Result<Option<String>> {
+    if !has_rules()? || !is_running()? {
         return Ok(None);
     }
     let links = Links::open()?;
@@ -66,22 +74,27 @@ pub fn prepare_for_ipvs(plugin: &Traits, patience: Duration) -> Result<Option<St
     // Felix takes each local route on another device for an address of the host, and applies no
     // pod's ingress policy to what IPVS serves there.
     carry::replace_routes(&links, device)?;
-    settle(plugin, patience)
+    settle(expected, patience)
 }
 
 /// Returns once Felix's rules fit what kube-proxy has on the node now, or with what is amiss.
-pub fn settle(plugin: &Traits, patience: Duration) -> Result<Option<String>> {
+pub fn settle(expected: Expected, patience: Duration) -> Result<Option<String>> {
     let patience = patience.max(LEAST_PATIENCE);
     let (start, mut last_seen) = (Instant::now(), Instant::now());
     let look = || -> Result<_> {
         let wanted = Wanted {
-            is_native: (plugin.follows_kube_proxys_backend)
-                .then(|| while_busy(patience, has_native_table))
-                .transpose()?,
+            is_native: match expected {
+                Expected::Anywhere => None,
+                Expected::LikeKubeProxy => Some(while_busy(patience, has_native_table)?),
+                Expected::In(backend) => Some(backend == felix::Backend::Nftables),
+            },
             supports_ipvs: Links::open()?.find(catalog::IPVS_LINK)?.is_some(),
         };
         let found = while_busy(patience, rules).context("cannot read Calico's chains")?;
-        let Some(pending) = pending(&found, wanted) else {
+        // In a move there is a moment with no rules.
+        let is_between = found.is_empty() && expected != Expected::Anywhere && is_running()?;
+        let Some(pending) = pending(&found, wanted).or(is_between.then_some(Pending::Backend))
+        else {
             return Ok(None);
         };
         if is_running()? {
@@ -123,6 +136,10 @@ fn pending(found: &[Rules], wanted: Wanted) -> Option<Pending> {
     } else {
         Some(Pending::IpvsOff)
     }
+}
+
+pub fn has_rules() -> Result<bool> {
+    Ok(!while_busy(PATIENCE, rules)?.is_empty())
 }
 
 fn is_running() -> Result<bool> {

@@ -247,12 +247,13 @@ pub const NATIVE_FRONTEND_MAPS: &[&str] = &[
 pub const NATIVE_SOURCE_RANGE_SETS: [&str; 2] = ["firewall-ips", "firewall"];
 
 /// The nftables tables that this collection writes. None of them means anything after a boot.
-pub const OWN_TABLES: [&str; 5] = [
+pub const OWN_TABLES: [&str; 6] = [
     "unproxy-connections",
     "unproxy-gate",
     "unproxy-pause",
     "unproxy-detached",
     "unproxy-traffic",
+    "unproxy-hold",
 ];
 
 /// What kube-proxy sets. The earlier values are saved nowhere, and others set the same ones.

@@ -55,6 +55,18 @@ pub fn flushes_ipvs_regardless(old: Mode, new: Mode, minor: u32) -> bool {
     (old, new) == (Mode::Ipvs, Mode::Nftables) && minor < NFTABLES_SPARES_IPVS
 }
 
+/// The mode to go to now, on the way to `goal`. `under_way` is that of an unfinished switch.
+pub fn next_mode(own: Mode, under_way: Option<Mode>, goal: Mode, minor: u32) -> Mode {
+    let is_first_part = matches!(
+        (own, under_way),
+        (Mode::Ipvs, None) | (Mode::Ipvs | Mode::Iptables, Some(Mode::Iptables))
+    );
+    match is_first_part && flushes_ipvs_regardless(Mode::Ipvs, goal, minor) {
+        true => Mode::Iptables,
+        false => goal,
+    }
+}
+
 pub fn refuse(old: Mode, obstacle: &str, remedy: &str, findings: &mut Findings) {
     let open = match old {
         Mode::Ipvs => ". Every connection that is open through IPVS would be cut",
@@ -102,6 +114,24 @@ pub fn refuse_the_flush(occasion: Occasion, obstacle: &str, findings: &mut Findi
 
 #[cfg(test)]
 mod tests {
+    use crate::ownership::Mode::{Iptables, Ipvs, Nftables};
+
+    #[test]
+    fn only_the_way_from_ipvs_to_nftables_before_1_33_has_two_parts() {
+        for (own, under_way, goal, minor, next) in [
+            (Ipvs, None, Nftables, 32, Iptables),
+            (Ipvs, Some(Iptables), Nftables, 32, Iptables),
+            (Iptables, Some(Iptables), Nftables, 32, Iptables),
+            (Iptables, None, Nftables, 32, Nftables),
+            (Iptables, Some(Nftables), Nftables, 32, Nftables),
+            (Ipvs, Some(Nftables), Nftables, 32, Nftables),
+            (Ipvs, None, Nftables, 33, Nftables),
+            (Nftables, None, Ipvs, 32, Ipvs),
+        ] {
+            assert_eq!(super::next_mode(own, under_way, goal, minor), next);
+        }
+    }
+
     #[test]
     fn the_folder_must_be_empty_and_come_before_the_programs() {
         for (path, program, works) in [

@@ -72,14 +72,21 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
             if !goes_back {
                 check_running_mode(facts, run.configured_mode, mode, &mut findings);
                 findings.extend(hazards(mode.name()));
+                findings.extend(
+                    run.final_mode
+                        .map(|it| hazards(it.name()))
+                        .unwrap_or_default(),
+                );
             }
             // Also a node that is finished: the end of the switch starts its kube-proxy once more.
             if spec.change.is_some() || spec.progress.is_away() {
-                check_start(facts, mode, &mut findings);
+                for starting in [mode].into_iter().chain(run.final_mode) {
+                    check_start(facts, starting, &mut findings);
+                }
             }
             if spec.change == Some(Change::Switch) && !spec.pod_hides {
                 for process in &facts.processes {
-                    check_image(process, mode, &mut findings);
+                    check_image(process, run.final_mode.unwrap_or(mode), &mut findings);
                 }
             }
         }

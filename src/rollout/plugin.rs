@@ -30,8 +30,6 @@ pub struct Traits {
     /// Of port 10256.
     pub healthz: Takeover,
     pub health_check_node_ports: Takeover,
-    /// It writes its own rules with nftables exactly while kube-proxy has a table there.
-    pub follows_kube_proxys_backend: bool,
 }
 
 impl Traits {

@@ -16,6 +16,7 @@ use super::probe::{Origin, Probe, Probed, Rehearsal};
 use super::progress::{Change, Progress};
 use super::settings::{Given, TaskFiles};
 use super::traffic::verdict::{Observed, Status};
+use crate::network_plugins::felix::Move;
 use crate::ownership::Mode;
 use crate::ownership::summary::PurgeSummary;
 use crate::proxy_config::{Overrides, ProxyConfig};
@@ -27,8 +28,15 @@ pub struct Run {
     pub operation: Operation,
     /// The mode in kube-proxy's ConfigMap when the run began, or in its backup.
     pub configured_mode: Option<Mode>,
-    /// The mode that the run leaves running.
+    /// The mode that the batches leave running.
     pub mode: Option<Mode>,
+    /// Where that is only the first part of a switch: the mode of the second.
+    pub final_mode: Option<Mode>,
+    pub is_second_part: bool,
+    /// The playbook makes the batches, and can make a second set.
+    pub is_planned: bool,
+    /// The setting of Felix's backend has our edits, or is to get them.
+    pub edits_felix: bool,
     /// What a switch merges into kube-proxy's config, and that config as the switch leaves it.
     pub overrides: Overrides,
     pub wanted_config: Option<ProxyConfig>,
@@ -76,6 +84,11 @@ pub struct Run {
 }
 
 impl Run {
+    /// The mode that was asked for.
+    pub fn goal(&self) -> Option<Mode> {
+        self.final_mode.or(self.mode)
+    }
+
     /// For the config that kube-proxy runs with from now on, if it has one.
     pub fn note_ranges(&mut self, config: Option<&ProxyConfig>) {
         let range = config.and_then(|it| it.setting("/clusterCIDR").as_str());
@@ -185,6 +198,9 @@ pub struct NodeSpec {
     /// While this is set, the operator's task files run for it, and its results are kept.
     pub is_active: bool,
     pub plugin: Traits,
+    pub felix: Option<Move>,
+    /// Those of the first part of a switch, until its batch in the second.
+    pub earlier_purges: Vec<PurgeSummary>,
     /// The run has restarted that plugin's agent ahead of the change.
     pub agent_has_restarted: bool,
     /// Another host polls port 10256, which must therefore answer after the change.
@@ -264,6 +280,10 @@ pub struct NodeResult {
     /// From a check.
     pub machine: Option<Machine>,
     pub findings: Findings,
+    /// They count only if Felix moves to nftables.
+    pub if_felix_moves: Findings,
+    /// It has the table that delays connections while Felix moves.
+    pub is_holding: bool,
     /// A purge has work there.
     pub dirty: bool,
     /// It has files that Kubespray writes.

@@ -72,6 +72,7 @@ const VARIABLES: Module = Module {
         variable("unproxy_pause", Kind::Text, "0"),
         variable("unproxy_drain", Kind::Bool, "false"),
         variable("unproxy_drain_timeout", SECONDS, "360"),
+        variable("unproxy_move_felix", Kind::Bool, "true"),
         variable("unproxy_take_over", Kind::Bool, "false"),
     ],
     returns: &[],
@@ -153,6 +154,7 @@ pub struct Settings {
     /// How long it may take.
     pub drain: Option<Duration>,
     pub take_over: bool,
+    pub moves_felix: bool,
     task_files: BTreeMap<TaskFiles, Vec<String>>,
 }
 
@@ -224,6 +226,7 @@ impl Settings {
                 .flag("unproxy_drain")
                 .then(|| args.seconds("unproxy_drain_timeout")),
             take_over: args.flag("unproxy_take_over"),
+            moves_felix: args.flag("unproxy_move_felix"),
             task_files: given.task_files.clone(),
         })
     }

@@ -1,5 +1,6 @@
 ---
-# Once more: for a host whose Node has another name, or with another cluster's API host left out.
+# Once more: for a host whose Node has another name, with another cluster's API host left out, or
+# for the second part of a switch.
 - name: Call the API server
   ansible.builtin.import_tasks: api.yml
   vars:

@@ -9,6 +9,7 @@ _unproxy_hosts: "{{ _unproxy_round | default(ansible_play_batch) }}"
 # What src/rollout/kubespray reads. Of a mapping or list it gets one item, since others may be secret.
 _unproxy_kubespray:
   calico_bpf_enabled: "{{ calico_bpf_enabled | default('') }}"
+  calico_nftable_mode: "{{ calico_nftable_mode | default('') }}"
   cilium_deploy_additionally: "{{ cilium_deploy_additionally | default('') }}"
   cilium_kube_proxy_replacement: "{{ cilium_kube_proxy_replacement | default('') }}"
   kube_apiserver_node_port_range: "{{ kube_apiserver_node_port_range | default('') }}"
@@ -33,6 +34,7 @@ _unproxy_kubespray:
   kubeadm_init_phases_skip_default: "{{ kubeadm_init_phases_skip_default | default('') }}"
   kubespray_version: "{{ kubespray_version | default('') }}"
   calico_node_extra_envs.FELIX_BPFENABLED: "{{ calico_node_extra_envs.FELIX_BPFENABLED | default('') }}"
+  calico_node_extra_envs.FELIX_NFTABLESMODE: "{{ calico_node_extra_envs.FELIX_NFTABLESMODE | default('') }}"
   cilium_config_extra_vars.kube-proxy-replacement: >-
     {{ cilium_config_extra_vars['kube-proxy-replacement'] | default('') }}
   cilium_extra_values.kubeProxyReplacement: "{{ cilium_extra_values.kubeProxyReplacement | default('') }}"

@@ -38,9 +38,8 @@ pub fn check(cluster: &Snapshot, daemon_set: &Value, findings: &mut Findings) ->
 
 /// The ranges that a kube-proxy without a config file shares with another balancer, or did.
 pub fn ranges_on_flags(cluster: &Snapshot) -> Vec<String> {
-    let saved = cluster.backup().unwrap_or_default();
-    let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
-    let proxy = daemon_set.map(|it| program(cluster, it));
+    let daemon_set = cluster.own_daemon_set();
+    let proxy = daemon_set.as_ref().map(|it| program(cluster, it));
     let on_flags = proxy.filter(|it| it.flag("config").is_none());
     on_flags.map_or(Vec::new(), |it| it.list("ipvs-exclude-cidrs"))
 }

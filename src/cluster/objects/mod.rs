@@ -2,6 +2,7 @@
 //! that are read. The others stay whole, so that no edit or backup loses a field of another release.
 
 pub mod backup;
+pub mod felix;
 pub mod gapless;
 pub mod kubeadm;
 pub mod lease;

@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::pod_spec::{self, PodSpec};
-use super::{DAEMON_SET, Object, ObjectRef, POD, Readiness, gapless};
+use super::{DAEMON_SET, Object, ObjectRef, POD, Readiness, felix, gapless};
+use crate::network_plugins::felix::Backend;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -50,6 +51,7 @@ pub struct Spec {
     pub node: Option<String>,
     pub borrowed: pod_spec::Borrowed,
     pub hides_programs: bool,
+    pub felix_backend: Option<Backend>,
     whole: Option<Value>,
 }
 
@@ -76,6 +78,7 @@ impl From<Value> for Spec {
             node: spec["nodeName"].as_str().map(Into::into),
             borrowed: pod_spec::Borrowed::by(&spec),
             hides_programs: spec.items("/volumes").iter().any(gapless::is_ours),
+            felix_backend: felix::variable_in(&spec).and_then(Backend::set_by),
             whole: Some(spec),
         }
     }

@@ -1,6 +1,7 @@
 //! From a snapshot and a request to a list of steps. Check mode, `--diff`, the permission check
 //! and the real run all read that list. Its order makes every point a safe one to be killed at.
 
+pub mod felix;
 pub mod ipvs_guard;
 pub mod remove;
 pub mod restore;

@@ -2,23 +2,43 @@
 
 use std::collections::BTreeSet;
 
-use super::Reconciler;
-use crate::cluster::checks::Findings;
+use super::{Reconciler, felix};
+use crate::cluster::checks::{Check, Findings, some_of};
 use crate::cluster::snapshot::Snapshot;
-use crate::rollout::kubespray::Inventory;
+use crate::network_plugins::felix::{Edit, Move, Place};
+use crate::rollout::kubespray::{Inventory, Lacking};
 use crate::rollout::operation::Operation;
 use crate::rollout::plugin::Traits;
 use crate::rollout::run::Run;
 
 impl Reconciler<'_> {
-    pub(super) fn check_inventory(&mut self, cluster: &Snapshot, findings: &mut Findings) {
+    /// Returns what to print after the refusals: the lines that answer them all.
+    pub(super) fn check_inventory(
+        &mut self,
+        cluster: &Snapshot,
+        findings: &mut Findings,
+    ) -> Vec<String> {
         let shows = self.members.show_kubespray(cluster);
-        for member in self.members.iter_mut().filter(|it| it.is_kubesprays(shows)) {
-            let spec = &mut member.host.spec;
-            let mut found = check(&member.settings.inventory, &self.run, &spec.plugin);
-            spec.status.checks.refusals.append(&mut found.refusals);
-            findings.extend(found);
+        let moves = felix::moves(self.view(cluster), self.run.goal());
+        let mut lines = BTreeSet::new();
+        for (member, felix) in self.members.iter_mut().zip(moves) {
+            if member.is_kubesprays(shows) {
+                let spec = &mut member.host.spec;
+                let mut found = check(&member.settings.inventory, &self.run, &spec.plugin, felix);
+                spec.status
+                    .checks
+                    .refusals
+                    .append(&mut found.findings.refusals);
+                findings.extend(found.findings);
+                if member.settings.checks(Check::Inventory) {
+                    lines.append(&mut found.lines);
+                }
+            }
         }
+        let heading =
+            "Put these lines in group_vars/k8s_cluster, in place of any that set the same:";
+        let heading = (!lines.is_empty()).then(|| heading.to_owned());
+        heading.into_iter().chain(lines).collect()
     }
 
     pub(super) fn disagreements_of_inventory(&self, cluster: &Snapshot) -> BTreeSet<String> {
@@ -44,21 +64,40 @@ pub fn disagreements<'a>(
     lines.collect()
 }
 
-fn check(inventory: &Inventory, run: &Run, plugin: &Traits) -> Findings {
-    let mut found = Findings::default();
+fn check(inventory: &Inventory, run: &Run, plugin: &Traits, felix: Option<Move>) -> Lacking {
+    let mut found = Lacking::default();
     inventory.check_overrides(&run.overrides, &mut found);
-    match (run.operation, run.mode) {
+    match (run.operation, run.goal()) {
         (Operation::Remove, _) => inventory.check_removal(plugin, &mut found),
         (Operation::Switch, Some(to)) => {
             inventory.check_switch(to, &mut found);
-            inventory.check_side_effects(run.configured_mode.unwrap_or(to), to, &mut found);
+            inventory.check_side_effects(
+                run.configured_mode.unwrap_or(to),
+                to,
+                &mut found.findings,
+            );
+            if let Some(Move {
+                to,
+                edit:
+                    Some(Edit {
+                        place: Place::Variable { .. },
+                        ..
+                    }),
+                ..
+            }) = felix
+            {
+                inventory.check_felix(to, &mut found);
+            }
         }
         // It may be ending an outage, so no inventory holds it up.
         (Operation::Restore, Some(_)) => {
-            let refusals = std::mem::take(&mut found.refusals).into_iter();
-            let lines = refusals.map(|it| format!("{}. {}.", it.problem, it.remedy));
+            let refused = std::mem::take(&mut found);
+            let remedy = format!("In group_vars/k8s_cluster, set {}", some_of(refused.lines));
+            let problems = refused.findings.refusals.into_iter();
+            let lines = problems.map(|it| format!("{}. {remedy}.", it.problem));
+            let lines = lines.chain(refused.findings.warnings);
             for line in lines.chain(inventory.disagreements(run.mode, plugin)) {
-                found.warn(line);
+                found.findings.warn(line);
             }
         }
         _ => {}

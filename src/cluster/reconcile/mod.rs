@@ -4,6 +4,7 @@
 //! part. Every stage can be repeated, so a call that is lost is made again on another host.
 
 mod audit;
+mod felix;
 mod identify;
 mod inspect;
 mod inventory;
@@ -138,7 +139,10 @@ impl Reconciler<'_> {
     }
 
     fn into_reply(mut self, next: Next) -> Reply {
-        let has_begun = self.run.holds_lock || self.run.hosts_done > 0 || self.run.awaits_close;
+        let has_begun = self.run.holds_lock
+            || self.run.hosts_done > 0
+            || self.run.is_second_part
+            || self.run.awaits_close;
         let only_checks =
             matches!(next.stage, Stage::Survey | Stage::Plan | Stage::Listen) && !has_begun;
         for Member { host, .. } in self.members.iter() {
@@ -212,7 +216,7 @@ impl Reconciler<'_> {
             warnings: Vec::new(),
         });
         let heading = match self.run.hosts_done {
-            0 => "Refused, and nothing was changed.",
+            0 if !self.run.is_second_part => "Refused, and nothing was changed.",
             _ => "Refused, and no further node was touched.",
         };
         let lines = [heading.into()].into_iter();

@@ -130,6 +130,7 @@ pub trait Procedure {
 #[derive(Default)]
 pub struct Aim {
     pub mode: Option<Mode>,
+    pub final_mode: Option<Mode>,
     pub overrides: Overrides,
     pub wanted_config: Option<ProxyConfig>,
 }

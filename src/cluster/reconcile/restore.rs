@@ -38,6 +38,7 @@ impl Procedure for Restoration {
             wanted_config: merged
                 .zip(mode)
                 .map(|(config, mode)| config.with_mode(mode)),
+            ..Aim::default()
         })
     }
 

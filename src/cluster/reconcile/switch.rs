@@ -12,7 +12,7 @@ use super::procedure::{Aim, Checked, Procedure, Standing, View, Words};
 use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::{INTERIM, Rollout, SWITCH};
 use crate::cluster::plans::switch::{Exchange, Goal, Phase, Switch};
-use crate::cluster::plans::{self, Names, Plan, names};
+use crate::cluster::plans::{self, Names, Plan, Request, names};
 use crate::cluster::preflight;
 use crate::ownership::Mode;
 use crate::rollout::check::{Check, Findings};
@@ -20,7 +20,7 @@ use crate::rollout::lifecycle::State;
 use crate::rollout::messages::SAME_SETTINGS;
 use crate::rollout::progress::Change;
 use crate::rollout::run::Run;
-use crate::rollout::some_of;
+use crate::rollout::{gapless, some_of};
 
 pub struct ModeSwitch;
 
@@ -35,13 +35,18 @@ impl Procedure for ModeSwitch {
         let mode = settings.mode.or(view.run.configured_mode);
         let (mode, overrides) = (mode.unwrap_or(Mode::Iptables), settings.overrides.clone());
         let goal = Goal { mode, overrides };
-        let switch = Switch::to(goal.clone(), view.cluster, &mut Findings::default())?;
+        let first = Goal {
+            mode: next_mode(view, mode)?,
+            ..goal.clone()
+        };
+        let switch = Switch::to(first.clone(), view.cluster, &mut Findings::default())?;
         // A switch that goes on without them keeps those that it began with.
         let going_on = switch.as_ref().filter(|it| it.phase == Phase::Forward);
         Ok(Aim {
-            mode: Some(goal.mode),
+            mode: Some(first.mode),
+            final_mode: (first.mode != mode).then_some(mode),
             overrides: going_on.map_or(goal.overrides, |it| it.overrides().clone()),
-            wanted_config: switch.map(|it| it.wanted_config().clone()),
+            wanted_config: switch.map(|it| it.wanted_config().clone().with_mode(mode)),
         })
     }
 
@@ -54,7 +59,8 @@ impl Procedure for ModeSwitch {
         let phase = under_way(view)?.map(|it| it.phase);
         let change = |member: &Member| match (phase, &member.host.spec) {
             (_, spec) if !pending.contains(&spec.node) => {
-                member.is_dirty().then_some(Change::Clean)
+                let moves_felix = member.felix_edit().is_some_and(|it| !it.is_made);
+                (member.is_dirty() || moves_felix).then_some(Change::Clean)
             }
             (Some(Phase::Forward), _) => Some(Change::Switch),
             (Some(Phase::Back), spec) if spec.progress.is_away() => Some(Change::SwitchBack),
@@ -77,6 +83,7 @@ impl Procedure for ModeSwitch {
             });
         };
         preflight::switch(view.cluster, &switch, &mut plan);
+        look_ahead(view, &request, &mut plan)?;
         let restarted = plan.swapped(INTERIM);
         let (findings, mut gap) = (&mut plan.findings, Findings::default());
         switch.check_gap(&mut gap);
@@ -179,17 +186,55 @@ impl Procedure for ModeSwitch {
     }
 
     fn words(&self, run: &Run) -> Words {
-        let mode = mode_name(run);
+        let (mode, last) = (mode_name(run), run.goal().map_or("", Mode::name));
         let (settings, same) = match run.overrides.is_empty() {
             true => (String::new(), ""),
             false => (format!(", with {}", json!(run.overrides)), SAME_SETTINGS),
         };
         Words {
-            change: format!("switch kube-proxy to {mode} mode{settings}"),
+            change: match run.final_mode {
+                None => format!("switch kube-proxy to {mode} mode{settings}"),
+                Some(_) => format!(
+                    "switch kube-proxy in two parts, first to {mode} mode and then to {last} mode{settings}. \
+                     Before 1.33, a direct switch would cut all connections through IPVS"
+                ),
+            },
             done: format!("now in {mode} mode, purged"),
-            command: format!("switch_mode -e unproxy_mode={mode}{same}"),
+            command: format!("switch_mode -e unproxy_mode={last}{same}"),
         }
     }
+}
+
+/// Only the playbook can make the batches of a second part.
+fn next_mode(view: View, goal: Mode) -> Result<Mode> {
+    let (cluster, begun) = (view.cluster, plans::switch::under_way(view.cluster)?);
+    let config = cluster.proxy_config().unwrap_or_default();
+    let only_changes_settings = begun.as_ref().zip(config).is_some_and(|(begun, own)| {
+        begun.mode == cluster.mode_of(&own) && !begun.overrides.are_in(&own)
+    });
+    let accepts_a_gap = view.members.skipped().contains(&Check::Gap.name()) && begun.is_none();
+    Ok(match view.run.configured_mode {
+        Some(own) if view.run.is_planned && !accepts_a_gap && !only_changes_settings => {
+            gapless::next_mode(own, begun.map(|it| it.mode), goal, cluster.proxy_minor())
+        }
+        _ => goal,
+    })
+}
+
+/// The second part's checks, ahead of the first. They are repeated when it comes.
+fn look_ahead(view: View, request: &Request, plan: &mut Plan) -> Result<()> {
+    let Some(mode) = view.run.final_mode else {
+        return Ok(());
+    };
+    plan.outcome += &format!(", and then in {mode} mode");
+    let last = Goal { mode, ..goal(view) };
+    if let Some(switch) = Switch::to(last.clone(), view.cluster, &mut Findings::default())? {
+        let mut second = plans::switch::plan(view.cluster, request, last)?;
+        preflight::switch(view.cluster, &switch, &mut second);
+        switch.check_hiding(switch.own_mode, mode, &mut second.findings);
+        plan.findings.extend(second.findings);
+    }
+    Ok(())
 }
 
 fn mode_name(run: &Run) -> &'static str {

@@ -1,6 +1,7 @@
 //! What a rule tests and does, as nftables' expressions.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::SystemTime;
 
 use nix::libc;
 
@@ -79,6 +80,30 @@ pub enum Test {
     HopLimitNear(u8),
     In(Set),
     NotIn(Set),
+    /// None of these bits is in the packet's mark.
+    Unmarked(u32),
+    /// By the node's clock. That came with Linux 5.4.
+    Before(SystemTime),
+    InBy(DeviceStart),
+    OutBy(DeviceStart),
+    /// Its source address is not one of the node's.
+    FromElsewhere,
+}
+
+/// How a device's name begins.
+#[derive(Clone, Copy)]
+pub struct DeviceStart([u8; libc::IFNAMSIZ], usize);
+
+impl DeviceStart {
+    fn new(text: &str) -> Self {
+        let bytes = std::array::from_fn(|at| *text.as_bytes().get(at).unwrap_or(&0));
+        Self(bytes, text.len().clamp(1, libc::IFNAMSIZ))
+    }
+
+    fn compare(self, rule: &mut Writer, key: i32) {
+        of_numbers(rule, "meta", &[REGISTER, key.cast_unsigned()]);
+        compare(rule, EQUALS, &self.0[..self.1]);
+    }
 }
 
 pub mod state {
@@ -254,6 +279,14 @@ impl Field {
 }
 
 impl Test {
+    pub fn in_by(device_start: &str) -> Self {
+        Self::InBy(DeviceStart::new(device_start))
+    }
+
+    pub fn out_by(device_start: &str) -> Self {
+        Self::OutBy(DeviceStart::new(device_start))
+    }
+
     pub(super) fn encode(self, rule: &mut Writer, family: Family) {
         const CT_STATE: u32 = 0;
         const CT_STATUS: u32 = 2;
@@ -292,6 +325,38 @@ impl Test {
                 of_numbers(rule, "payload", &[REGISTER, NETWORK_HEADER, offset, 1]);
                 mask(rule, &[FIRST_BITS]);
                 compare(rule, EQUALS, &[limit & FIRST_BITS]);
+            }
+            Self::Unmarked(bits) => {
+                of_numbers(
+                    rule,
+                    "meta",
+                    &[REGISTER, libc::NFT_META_MARK.cast_unsigned()],
+                );
+                mask(rule, &bits.to_ne_bytes());
+                compare(rule, EQUALS, &[0; 4]);
+            }
+            Self::Before(moment) => {
+                const META_NANOSECONDS: u32 = 30;
+                const TO_NETWORK_ORDER: u32 = 1;
+                const LESS: u32 = 2;
+                let since = moment
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .unwrap_or_default();
+                of_numbers(rule, "meta", &[REGISTER, META_NANOSECONDS]);
+                of_numbers(
+                    rule,
+                    "byteorder",
+                    &[REGISTER, REGISTER, TO_NETWORK_ORDER, 8, 8],
+                );
+                compare(rule, LESS, &(since.as_nanos() as u64).to_be_bytes());
+            }
+            Self::InBy(start) => start.compare(rule, libc::NFT_META_IIFNAME),
+            Self::OutBy(start) => start.compare(rule, libc::NFT_META_OIFNAME),
+            Self::FromElsewhere => {
+                const ADDRESS_TYPE: u32 = 3;
+                const OF_THE_SOURCE: u32 = 1;
+                of_numbers(rule, "fib", &[REGISTER, ADDRESS_TYPE, OF_THE_SOURCE]);
+                compare(rule, DIFFERS, &u32::from(libc::RTN_LOCAL).to_ne_bytes());
             }
             Self::In(set) => set.look_up(rule, family, Lookup::Present),
             Self::NotIn(set) => set.look_up(rule, family, Lookup::Absent),

@@ -14,7 +14,7 @@ use crate::kernel::route::{self, Mark};
 use crate::kernel::{own_table, sockets};
 use crate::model::{Address, Family, Link};
 use crate::node::describe::{abridged, kind, section};
-use crate::node::observe;
+use crate::node::{felix, observe};
 use crate::ownership::plan::Plan;
 
 /// A routing protocol number that no known program uses.
@@ -22,6 +22,9 @@ const ROUTES: Mark = Mark {
     protocol: 117,
     metric: 117_117,
 };
+/// Felix applies no pod's ingress policy to what IPVS serves on an address of the host, and takes
+/// a local route for one unless its device is named like a pod's.
+const BESIDE_FELIX: &str = "cali-unproxy";
 const MOST_NAMED: usize = 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -122,16 +125,17 @@ impl Remains {
         let mut own =
             own.filter(|it| it.is_ipv4() && !it.is_loopback() && !self.routes.contains(it));
         let source = route::source_towards(AFAR.into())?.or_else(|| own.next());
-        ROUTES
-            .add(&Vec::from_iter(self.routes.clone()), source)
-            .context("cannot keep a Service address local")
+        let missing = Vec::from_iter(&self.routes - &routes()?.into_iter().collect());
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let added = device_for_routes().and_then(|device| ROUTES.add(&missing, device, source));
+        added.context("cannot keep a Service address local")
     }
 
     pub(super) fn reduce_to(&self, needed: &Self) -> Result<()> {
         let going = self.without(needed);
-        ROUTES
-            .delete(&Vec::from_iter(going.routes.clone()))
-            .context("cannot delete a route")?;
+        delete_routes(&Vec::from_iter(going.routes.clone()))?;
         for family in going.tables {
             own_table::delete(family, LASTING)
                 .with_context(|| format!("cannot delete table {family} {LASTING}"))?;
@@ -177,8 +181,8 @@ impl Remains {
     }
 
     pub(super) fn explain(&self, report: &mut Report) -> Result<()> {
-        const REASON: &str = "needed by connections that were opened through kube-proxy; \
-                              a later purge removes it once they have closed";
+        const REASON: &str =
+            "needed by connections that were opened through kube-proxy, and harmless afterwards";
         for family in &self.tables {
             report.keep(format!("table {family} {LASTING}"), REASON);
         }
@@ -207,7 +211,30 @@ pub fn replace_routes(links: &Links, device: Link) -> Result<()> {
         let added = links.add_address(device, *address);
         added.with_context(|| format!("cannot add the address {address}"))?;
     }
-    ROUTES.delete(&held).context("cannot delete a route")
+    delete_routes(&held)
+}
+
+fn device_for_routes() -> Result<u32> {
+    if !felix::has_rules()? {
+        return Ok(route::LOOPBACK_DEVICE);
+    }
+    let links = Links::open()?;
+    links.add_dummy(BESIDE_FELIX)?;
+    let device = links.find(BESIDE_FELIX)?.context("its device has gone")?;
+    links.set_up(device)?;
+    Ok(device.index)
+}
+
+/// Their device goes with the last.
+fn delete_routes(going: &[IpAddr]) -> Result<()> {
+    ROUTES.delete(going).context("cannot delete a route")?;
+    let links = Links::open()?;
+    if let Some(device) = links.find(BESIDE_FELIX)?.filter(|it| it.is_dummy)
+        && routes()?.is_empty()
+    {
+        links.delete(device)?;
+    }
+    Ok(())
 }
 
 /// Those that a killed run leaves on a kernel that does not delete them with their process.

@@ -2,6 +2,7 @@
 
 mod closed_ports;
 mod conntrack_limit;
+pub mod felix;
 mod host_ports;
 mod input;
 mod invalid_packets;

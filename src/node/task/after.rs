@@ -8,6 +8,7 @@ use super::listen::unserved_while_detached;
 use super::{Worker, limits};
 use crate::ansible::trace;
 use crate::node::detach::{self, Attempt};
+use crate::node::felix::Expected;
 use crate::node::observe::look;
 use crate::node::probe::Trial;
 use crate::node::retry::{poll, while_busy};
@@ -20,7 +21,6 @@ use crate::rollout::check::Check;
 use crate::rollout::lifecycle::State;
 use crate::rollout::messages;
 use crate::rollout::operation::Operation;
-use crate::rollout::plugin::Traits;
 use crate::rollout::probe::{Pod, Probe};
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{NodeTask, Purge};
@@ -72,6 +72,7 @@ impl<'a> Worker<'a> {
 
     fn purge_and_probe(&mut self) -> Result<()> {
         let (spec, verify) = (&self.host.spec, &self.host.spec.verify);
+        self.hold_what_felix_misses(verify.mode)?;
         let options = self.purge_options(verify.mode)?;
         if verify.purge == Purge::Due && spec.status.state == State::RollingBack {
             let masqueraded = self.masquerade_the_host(verify.mode);
@@ -81,8 +82,7 @@ impl<'a> Worker<'a> {
         // meanwhile, and Felix's backend is not worth a delay.
         if spec.status.state == State::RollingBack
             && verify.mode == Some(Mode::Ipvs)
-            && let Err(error) =
-                self.await_felix(|_, it| felix::prepare_for_ipvs(&Traits::default(), it))
+            && let Err(error) = self.await_felix(felix::prepare_for_ipvs, Expected::Anywhere)
         {
             self.report.warn(format!("{error:#}"));
         }
@@ -95,6 +95,10 @@ impl<'a> Worker<'a> {
         if verify.purge != Purge::Due {
             carry::yield_sockets(&options, self.report)?;
         }
+        // Its move would spoil the verdict on kube-proxy's new rules.
+        if spec.felix.is_some() {
+            self.await_felixs_rules()?;
+        }
         let mut listener = self.listener_after();
         if verify.purge == Purge::Due {
             let outcome = self.purge_if_it_works(&options, &mut listener)?;
@@ -104,7 +108,7 @@ impl<'a> Worker<'a> {
             }
         }
         self.settle_sysctls()?;
-        trace::timed("wait for Felix", || self.await_felix(felix::settle))?;
+        self.await_felixs_rules()?;
         self.await_health_checks()?;
         self.count_anew(&mut listener);
         trace::timed("probe", || self.verify())?;
@@ -197,19 +201,6 @@ impl<'a> Worker<'a> {
             let mut probes = spec.verify.probes.clone();
             probes.retain(|it| spec.plugin.takes_over_by_itself(&it.target));
             self.probe(&probes, HALF_SECONDS, None)?;
-        }
-        Ok(())
-    }
-
-    /// Only a change that goes forward fails by it: nothing may stand in the way of going back.
-    pub(super) fn await_felix(&mut self, wait: felix::Wait) -> Result<()> {
-        let spec = &self.host.spec;
-        let goes_on = matches!(spec.change, Some(Change::Switch | Change::Remove))
-            && spec.status.state != State::RollingBack;
-        match wait(&spec.plugin, self.settings.wait_timeout)? {
-            Some(problem) if goes_on => bail!(problem),
-            Some(problem) => self.report.warn(problem),
-            None => {}
         }
         Ok(())
     }

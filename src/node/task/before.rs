@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::{Worker, limits};
+use crate::node::felix::Expected;
 use crate::node::{api_route, carry, felix, probe, sysctls};
 use crate::ownership::Mode;
 use crate::rollout::check::Check;
@@ -39,7 +40,7 @@ impl Worker<'_> {
         }
         let starts_a_mode = is_switch || change == Some(Change::Restore);
         if starts_a_mode && self.run.mode == Some(Mode::Ipvs) && !self.check_mode {
-            self.await_felix(felix::prepare_for_ipvs)?;
+            self.await_felix(felix::prepare_for_ipvs, Expected::Anywhere)?;
         }
         if self.run.operation == Operation::Remove && self.settings.rehearse {
             self.rehearse()?;
@@ -47,7 +48,7 @@ impl Worker<'_> {
         if let Some(listener) = listener {
             self.hear_out(listener);
         }
-        Ok(())
+        self.hold_what_felix_misses(self.run.mode)
     }
 
     fn find_api_route(&mut self) {

@@ -8,12 +8,13 @@ use anyhow::Result;
 use super::Worker;
 use crate::ansible::Kept;
 use crate::model::release;
-use crate::node::hazards::Given;
+use crate::node::hazards::{self, Given};
 use crate::node::observe::{look, look_at_firewalls_too};
 use crate::node::options::SavedChoice;
 use crate::node::retry::while_busy;
 use crate::node::saved::SavedRules;
 use crate::node::{connections, info, purge};
+use crate::ownership::firewall::Site;
 use crate::ownership::plan::Scope;
 use crate::ownership::summary::{Connections, PurgeSummary};
 use crate::ownership::{Mode, Ranges};
@@ -64,8 +65,13 @@ impl Worker<'_> {
         if matches!(run.operation, Operation::Remove | Operation::Rehearse) {
             self.recall(&seen.node)?;
         }
+        let site = Site {
+            pods: self.pods(),
+            ..Site::of(&seen.node)
+        };
+        self.result.if_felix_moves = hazards::felix::judge(&seen.node, &site);
         drop((seen, plan));
-        if run.mode.is_some_and(|it| it != Mode::Iptables) {
+        if run.goal().is_some_and(|it| it != Mode::Iptables) {
             facts.foreign_ipvs_services = self.foreign_to_kube_proxy(keep)?;
         }
         let is_dirty = facts.is_dirty(run.operation);

@@ -38,7 +38,10 @@ impl Worker<'_> {
         let spec = &self.host.spec;
         let goes_on = match self.run.operation {
             Operation::Rehearse | Operation::Remove => true,
-            Operation::Switch => spec.change == Some(Change::Switch),
+            Operation::Switch => match spec.change {
+                Some(Change::Clean) => spec.felix.as_ref().is_some_and(|it| it.edit.is_some()),
+                other => other == Some(Change::Switch),
+            },
             Operation::Restore | Operation::Verify => false,
         };
         let is_wanted = !self.check_mode && !self.settings.listen.is_zero();

@@ -3,6 +3,7 @@
 mod after;
 mod before;
 mod check;
+mod felix;
 mod listen;
 
 use std::thread;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use super::probe::{self, Limits};
-use super::{carry, detach, explain_privileges, machine, purge, traffic};
+use super::{carry, detach, explain_privileges, hold, machine, purge, traffic};
 use crate::ansible::{Args, Kind, Module, Opt, Report};
 use crate::ownership::{Mode, Ranges};
 use crate::rollout::operation::Operation;
@@ -45,7 +46,7 @@ pub const MODULE: Module = Module {
 /// What goes wrong on the node is part of the result: the cluster's next call decides on it.
 pub fn run(args: &Args, report: &mut Report) -> Result<()> {
     if args.flag("stop_listening") {
-        return traffic::stop().map(drop);
+        return hold::end().and(traffic::stop()).map(drop);
     }
     let Some(call) = args.data::<NodeCall>("call")? else {
         let result = NodeResult {

@@ -3,16 +3,41 @@
 mod plugins;
 mod settings;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::check::{Check, Findings};
 use super::plugin::Traits;
+use crate::network_plugins::felix::Backend;
 use crate::ownership::Mode;
 
 /// Kubespray's variables that a host has. Those that are missing have its role defaults.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inventory(pub Map<String, Value>);
+
+/// What a change needs of an inventory.
+#[derive(Default)]
+pub struct Lacking {
+    pub findings: Findings,
+    /// To paste into `group_vars`.
+    pub lines: BTreeSet<String>,
+}
+
+impl Lacking {
+    /// A dot in a name stands for an item of a mapping, and a line would replace the other items.
+    fn refuse(&mut self, problem: impl Into<String>, variable: &str, value: &str) {
+        let remedy = match variable.contains('.') {
+            true => format!("Set {variable}: {value} in group_vars/k8s_cluster"),
+            false => {
+                self.lines.insert(format!("{variable}: {value}"));
+                format!("Set {variable} as below")
+            }
+        };
+        self.findings.refuse(Check::Inventory, problem, remedy);
+    }
+}
 
 impl Inventory {
     /// A lean inventory has none, and then only the cluster or a node can tell.
@@ -56,43 +81,57 @@ impl Inventory {
 
     /// `plugin` is the replacement on the host's node. This and the other checks are for a cluster
     /// that Kubespray manages.
-    pub fn check_removal(&self, plugin: &Traits, findings: &mut Findings) {
+    pub fn check_removal(&self, plugin: &Traits, lacking: &mut Lacking) {
         let product = plugin.name();
         let turned_off = self.next_run(product).filter(|it| !it.is_on);
         if let Some(next) = &turned_off {
-            findings.refuse(
-                Check::Inventory,
-                format!("Kubespray's inventory has {product}'s replacement for kube-proxy off, so after its next run no Service would work"),
-                format!("Set {}: true in group_vars/k8s_cluster", next.variable),
+            lacking.refuse(format!("Kubespray's inventory has {product}'s replacement for kube-proxy off, so after its next run no Service would work"),
+                next.variable, "true",
             );
         }
         // That remedy has Kubespray leave kube-proxy out too.
         let is_remedied = turned_off
             .zip(self.main_plugin())
             .is_some_and(|(next, main)| next.variable == main.switch);
-        let remedy = match self.word("kubeadm_init_phases_skip") {
-            _ if !self.deploys_kube_proxy() => return,
-            Some(_) => {
-                "Add addon/kube-proxy to kubeadm_init_phases_skip, which overrides kube_proxy_remove"
-            }
-            None if is_remedied => return,
-            None => "Set kube_proxy_remove: true in group_vars/k8s_cluster",
-        };
-        findings.refuse(
-            Check::Inventory,
-            "Kubespray's inventory still deploys kube-proxy, so the next upgrade would install it again",
-            remedy,
-        );
+        let problem = "Kubespray's inventory still deploys kube-proxy, so the next upgrade would install it again";
+        match self.word("kubeadm_init_phases_skip") {
+            _ if !self.deploys_kube_proxy() => {}
+            Some(_) => lacking.findings.refuse(
+                Check::Inventory,
+                problem,
+                "Add addon/kube-proxy to kubeadm_init_phases_skip, which overrides kube_proxy_remove",
+            ),
+            None if is_remedied => {}
+            None => lacking.refuse(problem, "kube_proxy_remove", "true"),
+        }
     }
 
-    pub fn check_switch(&self, mode: Mode, findings: &mut Findings) {
+    pub fn check_switch(&self, mode: Mode, lacking: &mut Lacking) {
         let recorded = self.mode();
         if recorded != mode.name() {
-            findings.refuse(
-                Check::Inventory,
-                format!("Kubespray's inventory says {recorded} mode, so the next upgrade would switch to that"),
-                format!("Set kube_proxy_mode: {mode} in group_vars/k8s_cluster"),
+            let problem = format!(
+                "Kubespray's inventory says {recorded} mode, so the next upgrade would switch to that"
             );
+            lacking.refuse(problem, "kube_proxy_mode", mode.name());
+        }
+    }
+
+    /// For a Felix that has its backend from the variable in Kubespray's DaemonSet.
+    pub fn check_felix(&self, backend: Backend, lacking: &mut Lacking) {
+        const OVERRIDING: &str = "calico_node_extra_envs.FELIX_NFTABLESMODE";
+        let variable = self
+            .word(OVERRIDING)
+            .map_or("calico_nftable_mode", |_| OVERRIDING);
+        let recorded = self
+            .word(variable)
+            .unwrap_or(Backend::Iptables.value().into());
+        if Backend::set_by(&recorded).is_some_and(|it| it != backend) {
+            let problem = format!(
+                "Felix is to move to {} with kube-proxy, unless unproxy_move_felix is false, and \
+                 Kubespray's next run would move it back",
+                backend.name()
+            );
+            lacking.refuse(problem, variable, backend.value());
         }
     }
 
@@ -255,9 +294,10 @@ mod tests {
             ),
             ("Antrea", json!({main: "cni"}), removed),
         ] {
-            let mut findings = Findings::default();
-            inventory(variables.clone()).check_removal(&plugin(product, Some(true)), &mut findings);
-            let named = findings
+            let mut lacking = Lacking::default();
+            inventory(variables.clone()).check_removal(&plugin(product, Some(true)), &mut lacking);
+            let named = lacking
+                .findings
                 .refusals
                 .iter()
                 .filter_map(|it| it.remedy.split([' ', ':']).nth(1));
@@ -315,10 +355,10 @@ mod tests {
     fn the_remedy_names_the_list_that_overrides_the_setting() {
         for removes in [true, false] {
             let own = json!({"kubeadm_init_phases_skip": ["addon/coredns"], "kube_proxy_remove": removes});
-            let mut findings = Findings::default();
-            inventory(own).check_removal(&Traits::default(), &mut findings);
+            let mut lacking = Lacking::default();
+            inventory(own).check_removal(&Traits::default(), &mut lacking);
             assert!(
-                findings.refusals[0]
+                lacking.findings.refusals[0]
                     .remedy
                     .contains("to kubeadm_init_phases_skip")
             );
@@ -365,9 +405,31 @@ mod tests {
         let lean = inventory(json!({"kube_proxy_mode": null, "kube_config_dir": ""}));
         assert!(!lean.shows_kubespray());
         for (mode, refusals) in [(Mode::Ipvs, 0), (Mode::Nftables, 1)] {
-            let mut findings = Findings::default();
-            lean.check_switch(mode, &mut findings);
-            assert_eq!(findings.refusals.len(), refusals);
+            let mut lacking = Lacking::default();
+            lean.check_switch(mode, &mut lacking);
+            assert_eq!(lacking.findings.refusals.len(), refusals);
+        }
+    }
+
+    #[test]
+    fn the_inventory_must_keep_felix_where_it_is_moved_to() {
+        let (own, extra) = (
+            "calico_nftable_mode",
+            "calico_node_extra_envs.FELIX_NFTABLESMODE",
+        );
+        for (variables, refusals, lines) in [
+            (json!({}), 1, "calico_nftable_mode: Enabled"),
+            (json!({own: "enabled"}), 0, ""),
+            (json!({own: "Auto"}), 0, ""),
+            (json!({own: "Enabled", extra: "Disabled"}), 1, ""),
+        ] {
+            let mut lacking = Lacking::default();
+            inventory(variables).check_felix(Backend::Nftables, &mut lacking);
+            let found = (
+                lacking.findings.refusals.len(),
+                crate::rollout::some_of(lacking.lines),
+            );
+            assert_eq!(found, (refusals, lines.into()));
         }
     }
 }

@@ -2,9 +2,8 @@
 
 use serde_json::Value;
 
-use super::Inventory;
+use super::{Inventory, Lacking};
 use crate::proxy_config::Overrides;
-use crate::rollout::check::{Check, Findings};
 use crate::rollout::listed;
 
 /// The settings that decide what is served, each with Kubespray's variable and its default.
@@ -29,8 +28,13 @@ const VARIABLES: [(&str, &str, &str); 8] = [
 const GATES: &str = "kube_proxy_feature_gates";
 
 impl Inventory {
-    pub fn check_overrides(&self, overrides: &Overrides, findings: &mut Findings) {
-        let (mut lacking, mut unchecked) = (Vec::new(), Vec::new());
+    pub fn check_overrides(&self, overrides: &Overrides, lacking: &mut Lacking) {
+        let (mut gates, mut unchecked) = (Vec::new(), Vec::new());
+        let undoes = |name: &str| {
+            format!(
+                "Kubespray's next upgrade writes kube-proxy's config from its inventory, and would undo {name}"
+            )
+        };
         for (path, value) in overrides.settings() {
             let name = path.join(".");
             match (VARIABLES.iter().find(|it| it.0 == name), &path[..]) {
@@ -41,28 +45,29 @@ impl Inventory {
                         value.clone()
                     };
                     if self.value(variable).unwrap_or_else(|| parse(default)) != wanted {
-                        lacking.push((name, format!("{variable}: {wanted}")));
+                        lacking.refuse(undoes(&name), variable, &wanted.to_string());
                     }
                 }
                 (None, ["featureGates", gate]) if !value.is_null() => {
                     if self.feature_gate(gate).as_ref() != Some(value) {
-                        let remedy = format!("{gate}={value} in {GATES}");
-                        lacking.push((name, remedy));
+                        gates.push((*gate, value));
                     }
                 }
                 _ => unchecked.push(name),
             }
         }
-        let (names, remedies): (Vec<_>, Vec<_>) = lacking.into_iter().unzip();
-        if let Some((names, remedies)) = listed(names).zip(listed(remedies)) {
-            findings.refuse(
-                Check::Inventory,
-                format!("Kubespray's next upgrade writes kube-proxy's config from its inventory, and would undo {names}"),
-                format!("In group_vars/k8s_cluster, set {remedies}"),
-            );
+        if let Some(names) = listed(gates.iter().map(|it| format!("featureGates.{}", it.0))) {
+            let mut all = self.feature_gates();
+            all.retain(|own| {
+                !gates
+                    .iter()
+                    .any(|it| own.starts_with(&format!("{}=", it.0)))
+            });
+            all.extend(gates.iter().map(|(gate, value)| format!("{gate}={value}")));
+            lacking.refuse(undoes(&names), GATES, &Value::from(all).to_string());
         }
         if let Some(names) = listed(unchecked) {
-            findings.warn(format!(
+            lacking.findings.warn(format!(
                 "Kubespray's next upgrade writes kube-proxy's config from its inventory, which may \
                  undo {names}. Set the same there. Where it has no variable, run this again after each upgrade"
             ));
@@ -76,11 +81,16 @@ impl Inventory {
         Some(given.as_str().map_or(given.clone(), parse))
     }
 
-    fn feature_gate(&self, gate: &str) -> Option<Value> {
+    fn feature_gates(&self) -> Vec<String> {
         let lists = [GATES, "kube_feature_gates"].map(|it| self.value(it));
         let mut lists = lists.iter().flatten().filter_map(Value::as_array);
-        let gates = lists.find(|it| !it.is_empty())?.iter();
-        let mut pairs = gates.filter_map(|it| it.as_str()?.split_once('='));
+        let gates = lists.find(|it| !it.is_empty()).into_iter().flatten();
+        gates.filter_map(Value::as_str).map(Into::into).collect()
+    }
+
+    fn feature_gate(&self, gate: &str) -> Option<Value> {
+        let gates = self.feature_gates();
+        let mut pairs = gates.iter().filter_map(|it| it.split_once('='));
         pairs.rfind(|it| it.0 == gate).map(|it| parse(it.1))
     }
 }
@@ -135,25 +145,28 @@ mod tests {
             (
                 gate,
                 json!({GATES: ["Old=true"], "kube_feature_gates": ["New=true"]}),
-                Some("New=true in kube_proxy_feature_gates"),
+                Some(r#"kube_proxy_feature_gates: ["Old=true","New=true"]"#),
             ),
         ] {
-            let mut findings = Findings::default();
+            let mut lacking = Lacking::default();
             inventory(variables)
-                .check_overrides(&Overrides::new(overrides.into()).unwrap(), &mut findings);
-            let found = findings.refusals.first().map(|it| it.remedy.clone());
-            let wanted = remedy.map(|it| format!("In group_vars/k8s_cluster, set {it}"));
-            assert_eq!((found, findings.warnings.len()), (wanted, 0), "{overrides}");
+                .check_overrides(&Overrides::new(overrides.into()).unwrap(), &mut lacking);
+            let found = (
+                lacking.lines.first().map(String::as_str),
+                lacking.findings.warnings.len(),
+            );
+            assert_eq!(found, (remedy, 0), "{overrides}");
         }
     }
 
     #[test]
     fn any_other_override_is_named() {
         let overrides = Overrides::new("conntrack: {tcpBeLiberal: true}".into()).unwrap();
-        let mut findings = Findings::default();
-        Inventory::default().check_overrides(&overrides, &mut findings);
+        let mut lacking = Lacking::default();
+        Inventory::default().check_overrides(&overrides, &mut lacking);
         assert!(
-            findings.refusals.is_empty() && findings.warnings[0].contains("conntrack.tcpBeLiberal")
+            lacking.lines.is_empty()
+                && lacking.findings.warnings[0].contains("conntrack.tcpBeLiberal")
         );
     }
 }

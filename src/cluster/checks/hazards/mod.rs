@@ -3,6 +3,7 @@
 mod addresses;
 pub mod balancers;
 pub mod dns;
+mod flannel;
 pub mod monitoring;
 pub mod nftables;
 
@@ -23,6 +24,9 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
         cluster.mode_of(config) == Mode::Ipvs && config.setting("/ipvs/strictARP") != true
     };
     replacement::hazards(cluster, now, to, findings);
+    if let Some(mode) = to.filter(|_| now != to && [now, to].contains(&Some(Mode::Nftables))) {
+        flannel::advise(cluster, mode, findings);
+    }
     if wanted.is_some_and(answers_all_arp) && !config.as_ref().is_some_and(answers_all_arp) {
         balancers::check(cluster, findings);
     }

@@ -21,7 +21,8 @@ pub struct Agent<'a> {
     pub program: Program<'a>,
     /// The programs of the Deployments that it cannot start without.
     pub helpers: Vec<Program<'a>>,
-    ready_pods: BTreeMap<&'a str, &'a Pod>,
+    /// By node. A Ready one, where there are two.
+    pods: BTreeMap<&'a str, &'a Pod>,
     routes: OnceCell<Routes<'a>>,
     workloads: OnceCell<Workloads<'a>>,
     setup_everywhere: OnceCell<Result<Rc<Setup>, Unreadable>>,
@@ -34,9 +35,11 @@ impl<'a> Agent<'a> {
         daemon_set: &'a Value,
         program: Program<'a>,
     ) -> Self {
-        let ready_pods = cluster
-            .pods_in(daemon_set.namespace())
-            .filter(|it| it.belongs_to(daemon_set.name()) && it.is_serving())
+        let all = cluster.pods_in(daemon_set.namespace());
+        let mut own = Vec::from_iter(all.filter(|it| it.belongs_to(daemon_set.name())));
+        own.sort_by_key(|it| it.is_serving());
+        let pods = own
+            .into_iter()
             .filter_map(|it| Some((it.node()?, it)))
             .collect();
         let helpers = cluster
@@ -51,7 +54,7 @@ impl<'a> Agent<'a> {
             daemon_set,
             program,
             helpers,
-            ready_pods,
+            pods,
             routes: OnceCell::new(),
             workloads: OnceCell::new(),
             setup_everywhere: OnceCell::new(),
@@ -129,7 +132,11 @@ impl<'a> Agent<'a> {
     }
 
     pub fn ready_pod(&self, node: &Node) -> Option<&'a Pod> {
-        self.ready_pods.get(node.name()).copied()
+        self.any_pod(node).filter(|it| it.is_serving())
+    }
+
+    pub fn any_pod(&self, node: &Node) -> Option<&'a Pod> {
+        self.pods.get(node.name()).copied()
     }
 
     /// Whether the pod was made from the DaemonSet's present template.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::StalePod;
 use super::assessment::{Judge, Replacing};
-use super::{StalePod, agents, calico};
 use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::plugin::{Takeover, Traits};
@@ -11,10 +11,6 @@ use crate::rollout::plugin::{Takeover, Traits};
 /// By the Node's name. Empty in a cluster with none of the products.
 pub fn traits(cluster: &Snapshot, nodes: &[&Node]) -> BTreeMap<String, Traits> {
     let mut judge = Judge::new(cluster);
-    // Calico may run beside the replacement, for its policies.
-    let calicos: Vec<_> = agents(cluster)
-        .filter(|it| it.is(&calico::PRODUCT))
-        .collect();
     let of_node = |node: &&Node| {
         let assessment = judge.assess(node)?;
         let setup = &assessment.setup;
@@ -27,9 +23,6 @@ pub fn traits(cluster: &Snapshot, nodes: &[&Node]) -> BTreeMap<String, Traits> {
                 true => Takeover::ByItself,
                 false => Takeover::AfterRestart,
             },
-            follows_kube_proxys_backend: calicos
-                .iter()
-                .any(|agent| calico::changes::follows(agent, node)),
         };
         Some((node.name().to_owned(), traits))
     };

@@ -367,10 +367,14 @@ impl Switch<'_> {
             gapless::refuse(
                 old,
                 obstacle,
-                "Switch to iptables mode first, or upgrade",
+                "Run the playbook switch_mode, which goes by way of iptables mode. Or upgrade",
                 findings,
             );
         }
+        self.check_hiding(old, new, findings);
+    }
+
+    pub fn check_hiding(&self, old: Mode, new: Mode, findings: &mut Findings) {
         if self.cannot_hide() && !gapless::programs_to_hide(old, new).is_empty() {
             let obstacle = format!("its DaemonSet mounts something at {}", gapless::FOLDER);
             gapless::refuse(old, &obstacle, "Mount that elsewhere", findings);

@@ -8,6 +8,7 @@ mod fleet;
 mod node;
 mod outcomes;
 mod playbook;
+mod two_parts;
 mod world;
 
 use fastrand::Rng;

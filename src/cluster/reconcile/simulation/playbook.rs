@@ -247,13 +247,15 @@ impl<'a> Playbook<'a> {
         let Ok(reply) = reply else {
             return false;
         };
-        self.has_finished_once |= stage == Stage::Finish;
+        self.has_finished_once =
+            stage != Stage::Survey && (self.has_finished_once || stage == Stage::Finish);
         (self.lost, self.if_lost, self.next) = (0, reply.if_lost, reply.next);
         (self.run, self.in_doubt) = (reply.run, reply.in_doubt);
         for (name, spec) in reply.specs {
             let host = self.hosts.get_mut(&name).expect("a host");
             host.results
                 .retain(|task, _| spec.is_active && !spec.tasks.contains(task));
+            host.notes.retain(|_, _| stage != Stage::Survey);
             host.spec = spec;
         }
         if let Some(batches) = reply.batches {

@@ -29,6 +29,8 @@ impl Reconciler<'_> {
         let purged = self.members.due(&cluster, |it| it.changes(Change::Clean));
         plan.to_verify.extend(names(&purged));
         plan.advance(&cluster, self.rollout(), &purged, progress::Event::Purge);
+        plan.steps
+            .extend(self.felix_steps(&cluster, State::Pending));
         let ending = self.members.due(&cluster, Member::ends_a_working_pod);
         scheduling::check(&cluster, &ending, &mut plan.findings);
         plan.findings.skip(&self.members.skipped());
@@ -189,13 +191,13 @@ impl Member {
     fn begin(&mut self, run: &Run, now: i64, applied: &Applied) {
         self.take(Event::Begin);
         self.host.spec.verify = self.verification(run);
+        // Where no rollback can follow, one node's failure is no reason to leave the others unverified.
+        let stays = self.way_back().is_none();
         let spec = &mut self.host.spec;
         spec.status.started.get_or_insert(now);
         if spec.change != Some(Change::HandOver) {
-            spec.status.purges.clear();
+            spec.status.purges = std::mem::take(&mut spec.earlier_purges);
         }
-        // Where no rollback can follow, one node's failure is no reason to leave the others unverified.
-        let stays = (spec.change).is_none_or(|it| it.rollback(spec.progress).is_none());
         match spec.course {
             Course::Failed(_) => {}
             _ if applied.failures.is_empty() || stays && !applied.is_cut_short => {

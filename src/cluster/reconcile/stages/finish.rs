@@ -43,9 +43,38 @@ impl Reconciler<'_> {
             }
             (plan.pending, plan.outcome) = (standing.pending, standing.outcome);
         }
+        if self.run.final_mode.is_some() && plan.pending.is_empty() {
+            return Ok(self.begin_second_part(&plan.outcome));
+        }
+        let waits =
+            |mode| format!("{mode} mode follows once every Node has finished the first part");
+        self.run.unmet.extend(self.run.final_mode.map(waits));
+        let of_felix = self.release_felix()?;
+        if self.run.outcome.failed {
+            self.run.outcome.fail([RUN_AGAIN.into()]);
+            return self.end(&cluster);
+        } else if plan.pending.is_empty() && !of_felix.is_empty() {
+            plan.outcome += &format!(", but Felix has yet to follow on {}", some_of(&of_felix));
+            plan.pending.extend(of_felix);
+        }
         self.sum_up(if changes { "is now" } else { "is" }, &plan, &left_out);
         self.fail_for(&left_out);
         self.end(&cluster)
+    }
+
+    /// It is a run of its own under the same Lease, from the survey on.
+    fn begin_second_part(&mut self, outcome: &str) -> Next {
+        let line = format!("The first part is done: kube-proxy is {outcome}.");
+        self.reply.progress.push(line);
+        (
+            self.run.is_second_part,
+            self.run.hosts_done,
+            self.run.had_affinity,
+        ) = (true, 0, false);
+        for spec in self.members.iter_mut().map(|it| &mut it.host.spec) {
+            spec.earlier_purges.clone_from(&spec.status.purges);
+        }
+        Stage::Survey.into()
     }
 
     /// False if no host can be handed to kubeadm's DaemonSet now.
@@ -59,7 +88,7 @@ impl Reconciler<'_> {
             let is_up = member.node(cluster).is_some_and(Node::is_ready);
             if is_up && member.host.spec.progress == Progress::Finished {
                 member.take(Event::Schedule);
-                member.host.spec.change = Some(Change::HandOver);
+                (member.host.spec.change, member.host.spec.felix) = (Some(Change::HandOver), None);
             } else {
                 member.take(Event::Unschedule);
             }
@@ -103,14 +132,10 @@ impl Reconciler<'_> {
         let kept = plan.kept.iter();
         lines.extend(kept.map(|it| format!("Kept {}: {}", it.object, it.reason)));
         let hosts = self.members.iter().map(|it| &it.host);
-        lines.extend(messages::reservations(hosts.clone()));
+        lines.extend(messages::reservations(hosts));
         if !plan.pending.is_subset(&left_out.nodes()) && !self.check_mode {
             let command = self.procedure.words(&self.run).command;
             lines.push(format!("Next, for the nodes that are not in this run: ansible-playbook unproxy.kube.{command}"));
-        }
-        let mut purges = hosts.flat_map(|it| &it.spec.status.purges);
-        if !self.check_mode && purges.any(|it| it.connections.carried > 0) {
-            lines.push("Next, once the carried connections have closed: the same command again, to remove what they needed.".into());
         }
         self.run.outcome.messages = lines;
     }

@@ -40,6 +40,9 @@ impl Reconciler<'_> {
     }
 
     fn check_and_schedule(&mut self, cluster: &Snapshot) -> Result<Next> {
+        if !self.run.operation.only_looks() {
+            self.note_felix(cluster);
+        }
         self.update_specs(cluster)?;
         self.note_plugins(cluster);
         self.judge_nodes(cluster);
@@ -57,12 +60,16 @@ impl Reconciler<'_> {
             return self.inspect(cluster);
         }
         self.check_scheduling(cluster, &mut whole.findings)?;
-        self.check_inventory(cluster, &mut whole.findings);
+        let of_felix = self.check_felix(cluster, &mut whole.findings);
+        let to_paste = self.check_inventory(cluster, &mut whole.findings);
         if self.goes_on_to_batches() {
             whole.findings.refusals.extend(self.oversized_batch());
         }
         whole.findings.skip(&self.members.skipped());
         whole.steps.splice(..0, self.preparations(cluster));
+        whole
+            .steps
+            .extend(self.felix_steps(cluster, State::Pending));
         apply::check_permissions(self.server, &mut whole)?;
         let mut refusals = Refusals::from(std::mem::take(&mut whole.findings.refusals));
         self.run.outcome.checks.extend(whole.findings.clone());
@@ -71,7 +78,9 @@ impl Reconciler<'_> {
             refusals.add(&host.name, host.spec.status.checks.refusals.clone());
         }
         if !refusals.is_empty() || self.misses_a_half_done_node(cluster) && !checked.goes_back {
-            return self.refuse(cluster, refusals);
+            let next = self.refuse(cluster, refusals);
+            self.run.outcome.fail(to_paste);
+            return next;
         }
         let batches = self.batches();
         if self.call.batching == Batching::Planned {
@@ -80,6 +89,9 @@ impl Reconciler<'_> {
             };
             self.reply.progress.extend((1..).zip(&batches).map(line));
             self.reply.progress.extend(checked.afterwards);
+            let second = |mode| format!("Second part: the same batches once more, to {mode} mode");
+            self.reply.progress.extend(self.run.final_mode.map(second));
+            self.reply.progress.extend(of_felix);
         }
         if self.check_mode {
             return self.predict(cluster, &whole);
@@ -90,7 +102,7 @@ impl Reconciler<'_> {
 
     /// Once in a run, though a play of the operator's has a plan for each of its batches.
     fn announce(&mut self) {
-        if self.run.hosts_done == 0 {
+        if self.run.hosts_done == 0 && !self.run.is_second_part {
             let hosts = Vec::from_iter(self.members.iter().map(|it| (&it.host, &it.settings)));
             let change = self.procedure.words(&self.run).change;
             self.reply.progress = messages::plan(&self.run, &change, &hosts);

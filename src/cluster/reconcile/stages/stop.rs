@@ -48,6 +48,7 @@ impl Reconciler<'_> {
         };
         plan.steps.splice(..0, uncordon(&cluster));
         self.apply_or_fail(&plan)?;
+        self.release_felix()?;
         self.run.outcome.fail([RUN_AGAIN.into()]);
         self.end(&cluster)
     }
@@ -70,8 +71,7 @@ impl Reconciler<'_> {
         let (mut rollback, mut staying, mut verified) = (None, Vec::new(), Vec::new());
         for member in self.members.in_state_mut(State::Changing) {
             let (node, spec) = (member.node(cluster), &member.host.spec);
-            let back = spec.change.and_then(|it| it.rollback(spec.progress));
-            let back = back.filter(|_| cluster.daemon_set().is_some());
+            let back = member.way_back().filter(|_| cluster.daemon_set().is_some());
             let is_untouched = node.map(|it| cluster.progress(rollout, it)) == Some(spec.progress)
                 && !spec.progress.is_half_done();
             let is_sound = member.is_sound();
@@ -97,6 +97,9 @@ impl Reconciler<'_> {
                 .roll_back(self.view(cluster), &nodes, change)?,
             None => (Plan::default(), None),
         };
+        plan.steps
+            .extend(self.felix_steps(cluster, State::RollingBack));
+        plan.ends_an_outage = true;
         plan.advance(cluster, rollout, &verified, progress::Event::Verify);
         let failures = self.apply(&plan, plans::names(&nodes))?.failures;
         for failure in failures.values().filter(|_| self.call.may_retry) {

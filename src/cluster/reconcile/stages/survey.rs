@@ -4,20 +4,21 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use crate::cluster::checks::config_source;
 use crate::cluster::checks::hazards::nftables;
-use crate::cluster::checks::{config_source, scheduling};
 use crate::cluster::fetch::Scope;
 use crate::cluster::objects::scheduling::runs_on;
 use crate::cluster::objects::{NAMESPACE, kubeadm};
 use crate::cluster::plans::Names;
 use crate::cluster::preflight;
 use crate::cluster::reconcile::{Member, Reconciler, Refusals};
+use crate::cluster::server::Needs;
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::messages::bad_setting;
 use crate::rollout::operation::Operation;
-use crate::rollout::protocol::{Next, Stage};
+use crate::rollout::protocol::{Batching, Next, Stage};
 use crate::rollout::run::{NodeSpec, Outcome, Run};
 use crate::rollout::some_of;
 
@@ -27,7 +28,13 @@ impl Reconciler<'_> {
     pub fn survey(&mut self, mut problems: Refusals) -> Result<Next> {
         self.start_afresh();
         self.require_own_cluster()?;
-        let cluster = self.snapshot()?;
+        // Felix's settings tell which nodes a switch has work for.
+        let hazards = self.run.operation == Operation::Switch;
+        let needs = Needs {
+            hazards,
+            ..Needs::default()
+        };
+        let cluster = self.server.snapshot(&Scope::Cluster, needs)?;
         let outcome = &mut self.run.outcome;
         if outcome.started == 0 {
             outcome.started = self.server.now();
@@ -50,9 +57,10 @@ impl Reconciler<'_> {
             self.run.note_ranges(Some(config));
         }
         (self.run.mode, self.run.overrides) = (aim.mode, aim.overrides);
-        self.run.wanted_config = aim.wanted_config;
+        (self.run.final_mode, self.run.wanted_config) = (aim.final_mode, aim.wanted_config);
         (self.run.shared_cidrs).extend(config_source::ranges_on_flags(&cluster));
         self.read_for_the_new_mode(&cluster)?;
+        self.note_felix(&cluster);
         self.update_specs(&cluster)?;
         for member in self.members.iter_mut() {
             if member.node(&cluster).is_some_and(|it| !it.is_ready()) {
@@ -77,6 +85,8 @@ impl Reconciler<'_> {
             operation: self.call.operation,
             peers: self.call.peers.clone(),
             batches_follow: self.goes_on_to_batches(),
+            is_planned: self.call.batching == Batching::Planned,
+            is_second_part: earlier.is_second_part,
             holds_lock: earlier.holds_lock,
             hosts_done: earlier.hosts_done,
             had_affinity: earlier.had_affinity,
@@ -93,6 +103,7 @@ impl Reconciler<'_> {
             host.results.clear();
             host.spec = NodeSpec {
                 node: std::mem::take(&mut host.spec.node),
+                earlier_purges: std::mem::take(&mut host.spec.earlier_purges),
                 ..NodeSpec::default()
             };
         }
@@ -101,10 +112,15 @@ impl Reconciler<'_> {
     /// What the nodes need to know before they start another mode.
     fn read_for_the_new_mode(&mut self, cluster: &Snapshot) -> Result<()> {
         self.run.api_servers = Vec::from_iter(nftables::api_servers(cluster));
-        if self.run.mode == Some(Mode::Nftables) && self.run.configured_mode != self.run.mode {
-            let needs = preflight::needs(self.run.operation);
-            let whole = self.server.snapshot(&Scope::Cluster, needs)?;
-            self.run.service_cidrs = nftables::service_cidrs(&whole);
+        if self.run.goal() == Some(Mode::Nftables) && self.run.configured_mode != self.run.goal() {
+            self.run.service_cidrs = match self.run.operation {
+                Operation::Switch => nftables::service_cidrs(cluster),
+                other => nftables::service_cidrs(
+                    &self
+                        .server
+                        .snapshot(&Scope::Cluster, preflight::needs(other))?,
+                ),
+            };
             if let Some(advice) = self.run.size.advice_against_nftables(cluster.proxy_minor()) {
                 self.run.outcome.checks.warn(advice);
             }
@@ -197,9 +213,7 @@ impl Reconciler<'_> {
     pub fn update_specs(&mut self, cluster: &Snapshot) -> Result<()> {
         let (rollout, pending) = (self.rollout(), self.procedure.pending(self.view(cluster))?);
         self.run.to_go = pending.len();
-        let saved = cluster.backup().unwrap_or_default();
-        let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
-        let daemon_set = daemon_set.map(scheduling::without_our_edits);
+        let daemon_set = cluster.own_daemon_set();
         let hiding = cluster.pods_in(NAMESPACE);
         let hiding = hiding.filter(|it| it.spec.hides_programs);
         let hiding: Names = hiding.filter_map(|it| it.spec.node.clone()).collect();

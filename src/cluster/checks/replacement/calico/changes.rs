@@ -1,20 +1,10 @@
 //! What a change of kube-proxy means to Calico. Felix adapts its own rules to kube-proxy's mode.
 
-use std::collections::BTreeMap;
-
-use super::{FELIX, installation, setting, stored_for};
+use super::{FELIX, installation};
 use crate::cluster::checks::replacement::{Agent, CHECK, agents};
 use crate::cluster::checks::{Findings, some_of, warn_if_forbidden};
 use crate::cluster::objects::Node;
 use crate::ownership::Mode;
-
-/// The values of `nftablesMode`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Backend {
-    Iptables,
-    Nftables,
-    KubeProxys,
-}
 
 /// `to` is the new mode, or `None` for a removal.
 pub fn check(agent: &Agent, from: Option<Mode>, to: Option<Mode>, findings: &mut Findings) {
@@ -31,9 +21,6 @@ pub fn check(agent: &Agent, from: Option<Mode>, to: Option<Mode>, findings: &mut
     match to {
         None => check_removal(agent, from, &with_ebpf, &without, findings),
         Some(_) => check_start(agent, &with_ebpf, to, findings),
-    }
-    if from == Some(Mode::Nftables) || to == Some(Mode::Nftables) {
-        check_backend(agent, to, findings);
     }
 }
 
@@ -92,67 +79,4 @@ fn check_removal(
             some_of(without.iter().map(|it| it.name()))
         ));
     }
-}
-
-/// For a change that makes or deletes kube-proxy's nftables table.
-fn check_backend(agent: &Agent, to: Option<Mode>, findings: &mut Findings) {
-    let mut nodes_by_backend: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for node in agent.nodes() {
-        if let Some(backend) = backend(agent, node) {
-            nodes_by_backend
-                .entry(backend)
-                .or_default()
-                .push(node.name());
-        }
-    }
-    for (backend, nodes) in nodes_by_backend {
-        let consequence = match (backend, to) {
-            (Backend::KubeProxys, Some(Mode::Nftables)) => {
-                "Auto, so Felix restarts within 15 s of each node's change, and moves its rules \
-                 from iptables to nftables. Network policies can lapse for a moment as it does. \
-                 Its accept in iptables' FORWARD chain goes too, so a DROP policy there would then \
-                 cut the pods off. To move them at another time, set it to Disabled first"
-            }
-            (Backend::KubeProxys, _) => {
-                "Auto, so Felix restarts within 15 s of each node's change, and moves its rules \
-                 from nftables to iptables. Network policies can lapse for a moment as it does. \
-                 To keep them where they are, set it to Enabled first"
-            }
-            (Backend::Iptables, Some(Mode::Nftables)) => {
-                "Disabled, so Felix stays on iptables. Calico asks for the same backend as \
-                 kube-proxy's: set it to Enabled once the switch is done"
-            }
-            (Backend::Nftables, Some(Mode::Iptables | Mode::Ipvs)) => {
-                "Enabled, so Felix stays on nftables. Calico asks for the same backend as \
-                 kube-proxy's: set it to Disabled once the switch is done"
-            }
-            _ => continue,
-        };
-        findings.warn(format!(
-            "on {}, Calico's nftablesMode is {consequence}.",
-            some_of(nodes)
-        ));
-    }
-}
-
-pub fn follows(agent: &Agent, node: &Node) -> bool {
-    !agent.cluster.forbidden.contains(&FELIX) && backend(agent, node) == Some(Backend::KubeProxys)
-}
-
-/// `None` where that cannot be read.
-fn backend(agent: &Agent, node: &Node) -> Option<Backend> {
-    let found = setting(agent, &stored_for(agent, node), "nftablesMode").ok()?;
-    Some(
-        match found
-            .unwrap_or_default()
-            .value
-            .to_ascii_lowercase()
-            .as_str()
-        {
-            "enabled" => Backend::Nftables,
-            "disabled" => Backend::Iptables,
-            "" if agent.is_before((3, 32)) => Backend::Iptables,
-            _ => Backend::KubeProxys,
-        },
-    )
 }

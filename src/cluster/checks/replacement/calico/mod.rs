@@ -1,6 +1,7 @@
 //! Calico's eBPF data plane.
 
-pub(super) mod changes;
+pub mod backend;
+mod changes;
 mod selector;
 
 use serde_json::Value;

@@ -80,37 +80,55 @@ fn ebpf_on_only_some_nodes_is_warned_of() {
     changed(calico(json!({})), Iptables, None).omits("only some nodes");
 }
 
+fn advised(objects: Vec<Value>, to: Option<Mode>) -> Said {
+    let cluster = cluster(objects);
+    found(|it| calico::backend::advise(&cluster, to, |_, _| false, it))
+}
+
 #[test]
-fn felixs_backend_is_told_of_when_kube_proxys_table_comes_or_goes() {
-    for (setting, from, to, phrase) in [
-        ("Auto", Ipvs, Some(Nftables), "from iptables to nftables"),
-        (
-            "Auto",
-            Nftables,
-            Some(Iptables),
-            "from nftables to iptables",
-        ),
-        ("Auto", Nftables, None, "from nftables to iptables"),
-        ("Disabled", Ipvs, Some(Nftables), "stays on iptables"),
-        ("Enabled", Nftables, Some(Ipvs), "stays on nftables"),
-        ("Auto", Ipvs, Some(Iptables), ""),
-        ("Enabled", Ipvs, Some(Nftables), ""),
-        ("Disabled", Nftables, Some(Iptables), ""),
+fn felixs_backend_is_told_of_where_no_run_moves_it() {
+    for (setting, to, phrase) in [
+        ("Auto", Some(Nftables), Some("from iptables to nftables")),
+        ("Auto", None, Some("from nftables to iptables")),
+        ("Disabled", Some(Nftables), Some("stays on iptables")),
+        ("Enabled", Some(Ipvs), Some("stays on nftables")),
+        ("Enabled", Some(Nftables), None),
+        ("Enabled", None, None),
     ] {
-        let product = without_ebpf(json!({"nftablesMode": setting}));
-        let cluster = cluster(product.clone());
-        let found = &traits(&cluster, &nodes(&cluster))["node1"];
-        assert_eq!(found.follows_kube_proxys_backend, setting == "Auto");
-        let said = changed(product, from, to);
+        let said = advised(without_ebpf(json!({"nftablesMode": setting})), to);
         match phrase {
-            "" => said.passes().omits("nftablesMode"),
-            _ => said.passes().warns(phrase),
+            None => said.passes().omits("nftablesMode"),
+            Some(phrase) => said.passes().warns(phrase),
         };
     }
-    for (tag, default) in [("v3.31.5", "is Disabled"), ("v3.32.0", "is Auto")] {
+    for (tag, phrase) in [
+        ("v3.30.7", "Upgrade Calico"),
+        ("v3.31.5", "is Disabled"),
+        ("v3.32.0", "is Auto"),
+    ] {
         let product = calico_with(json!({"image": format!("calico/node:{tag}")}), json!({}));
-        changed(product, Ipvs, Some(Nftables)).warns(default);
+        advised(product, Some(Nftables)).warns(phrase);
     }
+    advised(calico(json!({"nftablesMode": "Disabled"})), Some(Nftables)).omits("nftablesMode");
+}
+
+#[test]
+fn another_owners_change_is_spelt_out() {
+    let fixed = || without_ebpf(json!({"nftablesMode": "Disabled"}));
+    advised(with(fixed(), [installation(json!({}))]), Some(Nftables))
+        .warns(r#"kubectl patch installation default --type=merge -p '{"spec":{"calicoNetwork":{"linuxDataplane":"Nftables"}}}'"#);
+    let own = felix("default", json!({"nftablesMode": "Disabled"}));
+    let helms = annotated(own, "meta.helm.sh/release-name", "calico");
+    advised(with(fixed(), [helms]), Some(Nftables)).warns("belongs to Helm");
+    let flannel = workload(
+        DAEMON_SET,
+        "kube-flannel",
+        json!({"name": "kube-flannel"}),
+        mounting("cfg"),
+    );
+    changed(vec![flannel.clone()], Ipvs, Some(Nftables))
+        .warns("\"EnableNFTables\": true in net-conf.json of ConfigMap kube-system/cfg");
+    changed(vec![flannel], Ipvs, Some(Iptables)).omits("Flannel");
 }
 
 #[test]

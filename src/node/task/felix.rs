@@ -1,0 +1,70 @@
+//! What a node's tasks do about Felix. Nothing of it may stand in the way of going back.
+
+use anyhow::{Result, anyhow};
+
+use super::Worker;
+use crate::ansible::trace;
+use crate::network_plugins::felix::Move;
+use crate::node::felix::{self, Expected};
+use crate::node::hold;
+use crate::ownership::Mode;
+use crate::rollout::lifecycle::State;
+use crate::rollout::progress::Change;
+
+impl Worker<'_> {
+    /// It stays until the run ends, since a rollback moves Felix again with no task ahead of it.
+    pub(super) fn hold_what_felix_misses(&mut self, starting: Option<Mode>) -> Result<()> {
+        let signs = self
+            .host
+            .spec
+            .felix
+            .as_ref()
+            .and_then(|it| it.signs.as_ref());
+        let Some(signs) = signs.filter(|_| !self.check_mode) else {
+            return Ok(());
+        };
+        let waits = self.settings.rollout_timeout + self.settings.wait_timeout;
+        let longest = waits + self.run.size.time_to_sync() + 2 * felix::LEAST_PATIENCE;
+        self.result.is_holding = true;
+        let problem = hold::begin(signs, starting, longest).err();
+        self.unless_going_back(problem.map(|it| format!("{it:#}")))
+    }
+
+    pub(super) fn await_felixs_rules(&mut self) -> Result<()> {
+        let spec = &self.host.spec;
+        let expected = match &spec.felix {
+            None => Expected::Anywhere,
+            Some(Move { edit: None, .. }) => Expected::LikeKubeProxy,
+            Some(Move {
+                edit: Some(edit), ..
+            }) if spec.status.state == State::RollingBack => Expected::In(edit.from),
+            Some(Move { to, .. }) => Expected::In(*to),
+        };
+        trace::timed("wait for Felix", || {
+            self.await_felix(felix::settle, expected)
+        })
+    }
+
+    pub(super) fn await_felix(&mut self, wait: felix::Wait, expected: Expected) -> Result<()> {
+        let problem = wait(expected, self.settings.wait_timeout)?;
+        self.unless_going_back(problem)
+    }
+
+    fn unless_going_back(&mut self, problem: Option<String>) -> Result<()> {
+        let spec = &self.host.spec;
+        let goes_on = match spec.change {
+            Some(Change::Switch | Change::Remove) => true,
+            Some(Change::Clean) => spec.felix.is_some(),
+            _ => false,
+        };
+        match problem {
+            Some(problem) if goes_on && spec.status.state != State::RollingBack => {
+                Err(anyhow!(problem))
+            }
+            other => {
+                other.into_iter().for_each(|it| self.report.warn(it));
+                Ok(())
+            }
+        }
+    }
+}
