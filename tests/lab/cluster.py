@@ -66,6 +66,7 @@ class Cluster:
         guest: bool = False,
         dual_stack: bool = False,
         guest_count: int = 1,
+        systemd: bool = False,
     ) -> "Cluster":
         """Every second node uses the legacy iptables backend. The first ones may be guests."""
         lab.add(control_plane.HOST).sh(NETWORK)
@@ -77,7 +78,8 @@ class Cluster:
         cluster = cls(lab)
         for number in range(1, size + 1):
             backend = "nft" if number % 2 else "legacy"
-            host = cluster.add_host(f"node{number}", backend, guest and number <= guest_count)
+            is_guest = guest and number <= guest_count
+            host = cluster.add_host(f"node{number}", backend, is_guest, systemd)
             address6 = cluster._add_ipv6(host) if dual_stack else ""
             cluster.register(host.name, cluster.address(host), address6=address6)
             pod.start(lab, host, number, [cluster.address(host), address6][: 1 + dual_stack])
@@ -90,18 +92,18 @@ class Cluster:
         cluster.await_kube_proxy(mode)
         return cluster
 
-    def add_host(self, name: str, backend: str, guest: bool = False) -> Host:
+    def add_host(self, name: str, backend: str, guest: bool = False, systemd: bool = False) -> Host:
         """A host on the cluster's network, with a firewall of its own."""
         address = f"192.168.77.{11 + len(list(self.lab.folder.glob('*.address')))}"
         (self.lab.folder / f"{name}.address").write_text(address)
         if guest:
-            host = guest_node.boot(self.control, name, address)
+            host = guest_node.boot(self.control, name, address, systemd)
         else:
             host = self.lab.add(name)
             connect(host, "eth0", self.control.host, f"port{host.pid}")
             self.control.host.run("ip", "link", "set", f"port{host.pid}", "master", "lan")
             host.run("ip", "address", "add", f"{address}/24", "dev", "eth0")
-        host.sh(f"ip route add default via {ADDRESS}; echo 1 >/proc/sys/net/ipv4/ip_forward")
+        host.sh(f"ip route replace default via {ADDRESS}; echo 1 >/proc/sys/net/ipv4/ip_forward")
         node_state.install_own_firewall(host, backend)
         host.sh(f'"$1" >{OWN_FIREWALL}', nodes.SHOW_FIREWALL)
         return host

@@ -33,6 +33,8 @@ class Outcome:
     busy_survived: bool = True
     longest_wait: float = 0
     """For an answer on the busy connection, while it lasted."""
+    late: int = 0
+    """How many of a patient client's connections had to send a packet again."""
 
     @property
     def open_connection_survived(self) -> bool:
@@ -42,9 +44,15 @@ class Outcome:
 class Client:
     """On a host: opens one connection after another, and holds an idle and a busy one open."""
 
-    def __init__(self, host: Host, target: tuple[str, int]) -> None:
+    def __init__(self, host: Host, target: tuple[str, int], is_patient: bool = False) -> None:
         python = ["env", f"PYTHONPATH={tools.ROOT / 'tests'}", sys.executable]
-        command = [*python, "-m", "lab.traffic", "connect", *map(str, target)]
+        command = [
+            *python,
+            "-m",
+            "lab.traffic",
+            "persist" if is_patient else "connect",
+            *map(str, target),
+        ]
         self.process = host.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.process.stdout
         assert self.process.stdout.readline() == b"connected\n"
@@ -118,7 +126,7 @@ def _talk(busy: socket.socket, stop: threading.Event, outcome: Outcome) -> None:
         outcome.longest_wait = max(outcome.longest_wait, time.monotonic() - start)
 
 
-def _connect(target: tuple[str, int]) -> Outcome:
+def _connect(target: tuple[str, int], is_patient: bool) -> Outcome:
     outcome = Outcome(0, [0], 0)
     last_answer = time.monotonic()
     deadline = last_answer + LONGEST_SECONDS
@@ -136,9 +144,11 @@ def _connect(target: tuple[str, int]) -> Outcome:
             outcome.attempts += 1
             with socket.socket(_family(target[0])) as connection:
                 # A lost SYN would be sent again and hide the loss; this makes it a failure.
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 900)
+                limit, start = 0 if is_patient else 900, time.monotonic()
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
                 if _answers(connection, target):
                     last_answer = time.monotonic()
+                    outcome.late += last_answer - start > 1
                     continue
             outcome.failures[-1] += 1
             outcome.longest_outage = max(outcome.longest_outage, time.monotonic() - last_answer)
@@ -174,5 +184,5 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["serve", address]:
             _serve(address)
-        case ["connect", address, port]:
-            print(json.dumps(vars(_connect((address, int(port))))))
+        case ["connect" | "persist" as manner, address, port]:
+            print(json.dumps(vars(_connect((address, int(port)), manner == "persist"))))

@@ -158,14 +158,19 @@ def _block(node: Host, cidr: str) -> Object:
 class Felix(Agent):
     """Felix alone. Two guests are joined by VXLAN; otherwise the lab's routes stand in for BIRD."""
 
-    def __init__(self, cluster: Cluster, **settings: object) -> None:
+    def __init__(self, cluster: Cluster, variable: str | None = None, **settings: object) -> None:
+        """`variable` is a value for FELIX_NFTABLESMODE, which Kubespray adds to the manifest."""
         super().__init__(cluster, "calico-node")
         self.program = supplied("calico-felix")
         for guest in self.nodes:
             guest.run("mkdir", "-p", "/run/calico")
         address = {"KUBERNETES_SERVICE_HOST": ADDRESS, "KUBERNETES_SERVICE_PORT": str(PORT)}
         cluster.install([config_map("kubernetes-services-endpoint", address)])
-        cluster.install([it for it in _published("calico.yaml") if it["kind"] != "Deployment"])
+        objects = [it for it in _published("calico.yaml") if it["kind"] != "Deployment"]
+        for daemon_set in (it for it in objects if variable and it["kind"] == "DaemonSet"):
+            given = daemon_set["spec"]["template"]["spec"]["containers"][0]["env"]
+            given.append({"name": "FELIX_NFTABLESMODE", "value": variable})
+        cluster.install(objects)
         pool, has_tunnel = {"cidr": "10.244.0.0/16"}, len(self.nodes) > 1
         if has_tunnel:
             pool |= {"vxlanMode": "Always", "ipipMode": "Never"}

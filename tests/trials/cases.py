@@ -1,8 +1,12 @@
 """The playbooks beside real network plugins. A plain `pytest` does not collect this file."""
 
+import json
+
 import pytest
 
-from lab import dataplane, traffic
+from lab import dataplane, measure_switches, traffic
+from lab.api import eventually
+from lab.baseline import DAEMON_SET
 from trials.agents import Felix, KubeRouter
 from trials.scene import (
     GUARDED_SERVICE,
@@ -48,31 +52,89 @@ def restore(it: Scene, plugin: str, **variables: str) -> None:
     assert it.has_kube_proxys_rules()
 
 
+def backends(it: Scene) -> set[str]:
+    """Those in which some guest has Felix's rules."""
+    chains = "".join(node.sh("nft list chains ip") for node in [it.node, *it.other_guests])
+    names = {"nftables": "chain filter-cali-FORWARD", "iptables": "chain cali-FORWARD"}
+    return {backend for backend, chain in names.items() if chain in chains}
+
+
+def fail_on_node1(it: Scene, mode: str) -> None:
+    """A switch to nftables mode, whose part that leads to `mode` is rolled back on the last node."""
+    check = it.cluster.lab.folder / "check.yml"
+    ask = "busybox wget -qO- http://127.0.0.1:10249/proxyMode"
+    fails = f"inventory_hostname == 'node1' and running.stdout.endswith('{mode}')"
+    check.write_text(json.dumps([{"raw": ask, "register": "running", "failed_when": fails}]))
+    _, node = it.play("switch_mode", True, unproxy_mode="nftables", unproxy_after_batch=str(check))
+    assert node["state"] == "rolled_back"
+
+
 @pytest.mark.parametrize("backend", ["Disabled", "Auto"])
 def test_calico_in_a_switch(backend):
     with scene("ipvs", f"calico-{backend}") as it:
-        felix = Felix(it.cluster, nftablesMode=backend)
-        with felix.running():
+        with Felix(it.cluster, nftablesMode=backend).running():
             it.await_policy()
-            for mode in ("nftables", "ipvs"):
-                with it.watched(f"Calico, nftablesMode {backend}, to {mode}"):
+            for mode, wanted in (("nftables", "nftables"), ("ipvs", "iptables")):
+                with it.watched(f"Calico, nftablesMode {backend}, to {mode}", may_wait=True):
                     it.play("switch_mode", unproxy_mode=mode)
-                    # The verdict came after Felix's move.
-                    is_native = backend == "Auto" and mode == "nftables"
-                    assert ("filter-cali-FORWARD" in it.node.sh("nft list chains ip")) == is_native
-                    felix.await_ready()
-        # In its move, Felix deletes its old rules while it writes the new. Five tries are a second.
-        assert not it.harm(excused_intrusions=5 if backend == "Auto" else 0)
+                    assert backends(it) == {wanted}
+        assert not it.harm()
 
 
-def test_calico_in_a_rollback_to_ipvs():
-    with scene("ipvs", "calico-rollback") as it:
+@pytest.mark.parametrize("variable", ["Disabled", None], ids=["Kubespray", "Auto"])
+def test_calico_with_vxlan_in_a_switch(variable):
+    with scene("ipvs", f"calico-vxlan-{variable}", size=2, guests=2) as it:
+        with Felix(it.cluster, variable).running():
+            it.await_policy()
+            assert "vxlan.calico" in it.other_guests[0].sh("ip route get 10.244.1.3")
+            with it.watched("Calico on two nodes, to nftables, rolled back on one", may_wait=True):
+                fail_on_node1(it, "nftables")
+                assert backends(it) == {"iptables", "nftables"}
+            with it.watched("Calico on two nodes, to nftables", may_wait=True):
+                it.play("switch_mode", unproxy_mode="nftables")
+                assert backends(it) == {"nftables"}
+        assert not it.harm()
+
+
+def test_calico_with_vxlan_in_two_parts(monkeypatch):
+    monkeypatch.setenv("UNPROXY_KUBE_PROXY", "1.32")
+    with scene("ipvs", "calico-two-parts", size=2, guests=2) as it:
+        container = {"name": "kube-proxy", "image": "kube-proxy:v1.32.3"}
+        found = it.cluster.api.get(DAEMON_SET)["spec"]["template"]["spec"]["containers"][0]
+        template = {"spec": {"containers": [found | container]}}
+        it.cluster.api.patch(DAEMON_SET, {"spec": {"template": template}})
+        it.cluster.await_kube_proxy("ipvs")
         with Felix(it.cluster, nftablesMode="Disabled").running():
             it.await_policy()
-            with it.watched("Calico, a switch from IPVS that is rolled back"):
-                play_in_vain(it, "switch_mode", unproxy_mode="nftables")
-            assert not it.reaches("intruder", GUARDED_SERVICE)
+            with it.watched("1.32, the first part rolled back on one node"):
+                fail_on_node1(it, "iptables")
+            with it.watched("1.32, the second part rolled back on one node", may_wait=True):
+                fail_on_node1(it, "nftables")
+            with it.watched("1.32, the rest of the second part", may_wait=True):
+                it.play("switch_mode", unproxy_mode="nftables")
+            it.cluster.await_kube_proxy("nftables")
+            assert backends(it) == {"nftables"}
         assert not it.harm()
+
+
+def test_calico_and_what_stays_for_carried_connections():
+    """No playbook follows the switch, and the way back to IPVS is a plain restart."""
+    with scene("ipvs", "calico-remains") as it:
+        felix = Felix(it.cluster, nftablesMode="Disabled")
+        with felix.running():
+            it.await_policy()
+            hold = 'setsid --fork sleep 1800 3<>"/dev/tcp/$1/$2" &>/dev/null'
+            it.node.sh(hold, *map(str, GUARDED_SERVICE))
+            it.play("switch_mode", unproxy_mode="iptables")
+            assert GUARDED_SERVICE[0] in it.node.sh("ip route show table local proto 117")
+            syncs = felix.syncs(it.node)
+            measure_switches.by_restart(it.cluster, "ipvs")
+            # iptables mode's rules would go on serving ahead of IPVS.
+            it.cluster.module("netfilter_purge", keep_mode="ipvs", keep_connections=True)
+            eventually("Felix has restarted", lambda: felix.syncs(it.node) > syncs, 600)
+            assert GUARDED_SERVICE[0] in it.node.sh("ip route show table local proto 117")
+            assert it.reaches("pod", GUARDED_SERVICE)
+            assert not it.reaches("intruder", GUARDED_SERVICE)
 
 
 def test_calico_ebpf():
@@ -155,19 +217,6 @@ def test_calico_ebpf_and_the_node_ports_of_two_nodes():
             from_afar = [each for each in node["verified"] if each["from"] not in ("host", "pod")]
             assert f"{it.cluster.address(it.node)}:{NODE_PORT}" in str(from_afar)
             assert not it.has_kube_proxys_rules()
-        assert not it.harm()
-
-
-def test_calico_with_vxlan_in_a_switch():
-    with scene("ipvs", "calico-vxlan", size=2, guests=2) as it:
-        felix = Felix(it.cluster, nftablesMode="Disabled")
-        with felix.running():
-            it.await_policy()
-            assert "vxlan.calico" in it.other_guests[0].sh("ip route get 10.244.1.3")
-            for mode in ("nftables", "ipvs"):
-                with it.watched(f"Calico on two nodes, to {mode}"):
-                    it.play("switch_mode", unproxy_mode=mode)
-                    felix.await_ready()
         assert not it.harm()
 
 

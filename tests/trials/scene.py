@@ -58,6 +58,8 @@ class Seen:
     opened: int = 0
     failed: dict[str, int] = field(default_factory=dict)
     """New TCP connections, by client."""
+    late: int = 0
+    """Those that were held while Felix moved, and then answered."""
     broken: list[str] = field(default_factory=list)
     """The clients that lost an open TCP connection, or whose connected UDP socket went silent."""
     intrusions: int = 0
@@ -155,16 +157,18 @@ class Scene:
         assert done.returncode == (2 if fails else 0), done.stdout[-4000:]
         return " ".join(done.stdout.split())
 
-    def harm(self, excused_intrusions: int = 0) -> dict[str, Seen]:
+    def harm(self) -> dict[str, Seen]:
         """By change. It is judged at the end, so that one run gives every figure."""
         return {
             change: it
             for change, it in self.judged.items()
-            if it.failed or it.broken or it.intrusions > excused_intrusions
+            if it.failed or it.broken or it.intrusions
         }
 
     @contextmanager
-    def watched(self, change: str, is_judged: bool = True) -> Iterator[None]:
+    def watched(
+        self, change: str, is_judged: bool = True, may_wait: bool = False
+    ) -> Iterator[None]:
         """Prints what the clients saw during the block."""
         pod, seen = self.cluster.pod(self.node), Seen()
         ways: dict[str, tuple[Host, tuple[str, int]]] = {
@@ -183,7 +187,7 @@ class Scene:
                 ),
             }
         with ThreadPoolExecutor(len(ways)) as threads:
-            clients = list(threads.map(lambda way: traffic.Client(*way), ways.values()))
+            clients = list(threads.map(lambda way: traffic.Client(*way, may_wait), ways.values()))
             watcher = self._start_watcher()
             try:
                 yield
@@ -194,6 +198,7 @@ class Scene:
         for name, it in zip(ways, outcomes, strict=True):
             assert it.attempts > 10
             seen.opened += it.attempts
+            seen.late += it.late
             seen.failed |= {name: sum(it.failures)} if any(it.failures) else {}
             seen.broken += [f"TCP from {name}"] * (not it.open_connection_survived)
         seen.broken += [f"UDP from {name}" for name in watched["silent"]]
