@@ -1,4 +1,4 @@
-//! The modules of the `unproxy.kube` Ansible collection. See `docs/architecture.md`.
+//! The modules of the `unproxy.kube` Ansible collection. See `docs/development/architecture.md`.
 
 pub mod ansible;
 #[cfg(feature = "cluster")]

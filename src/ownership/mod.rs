@@ -1,4 +1,5 @@
-//! Policy: whose is this, and why. Pure functions over `model`; `docs/ownership.md` has the rules.
+//! Policy: whose is this, and why. Pure functions over `model`.
+//! `docs/development/ownership.md` has the rules.
 
 pub mod accepts;
 pub mod catalog;

@@ -74,9 +74,9 @@ def test_molecule_accepts_a_copy_of_the_example_scenario(installed, collection, 
     env |= {"TEST_INVENTORY": str(inventory), "MOLECULE_EPHEMERAL_DIRECTORY": str(tmp_path / "run")}
     command = [tools.ansible("molecule"), "syntax"]
     said = subprocess.check_output(
-        command, cwd=tmp_path, env=env, stdin=subprocess.DEVNULL, text=True
+        command, cwd=tmp_path, env=env, input="", stderr=subprocess.STDOUT, text=True
     )
-    assert "molecule/default/converge.yml" in said
+    assert "--syntax-check" in said and "successful=1" in said
 
 
 @pytest.mark.parametrize("core", tools.ANSIBLE_CORES)

@@ -1,4 +1,4 @@
-//! What a node's real connections show. `docs/traffic.md` tells how they are counted.
+//! What a node's real connections show. `docs/development/verifying.md` tells how they are counted.
 
 pub mod comparison;
 pub mod verdict;

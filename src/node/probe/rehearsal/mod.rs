@@ -1,4 +1,4 @@
-//! Trying the replacement while kube-proxy still serves. `docs/verifying.md` tells how.
+//! Trying the replacement while kube-proxy still serves. `docs/development/verifying.md` tells how.
 
 mod blind_spots;
 mod bypass;
