@@ -23,7 +23,7 @@ NO_LAB_GUEST := --ignore-glob='*/cluster/test_guest*.py'
 AT_ONCE := $(MAKE) --no-print-directory --jobs
 IN_TURN := env -u MAKEFLAGS $(MAKE) --no-print-directory --keep-going
 
-.PHONY: help build dist release demo test-unit test test-all test-cluster test-plugins lint bench bench-switch fuzz setup clean
+.PHONY: help build dist release role-docs demo test-unit test test-all test-cluster test-plugins lint bench bench-switch fuzz setup clean
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -33,6 +33,9 @@ build: setup-static ## Compile the static binaries into target/release/
 dist: setup-cross setup-python ## Write dist/unproxy-kube-VERSION.tar.gz and its checksum
 	$(SCRIPT) scripts.dist
 	$(SCRIPT) scripts.build
+
+role-docs: ## Copy the shared variables into each role's argument spec
+	$(SCRIPT) scripts.role_docs
 
 release: setup-base ## Set VERSION=X.Y.Z in every file that states it, then make dist
 	$(SCRIPT) scripts.version '$(VERSION)'

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from ansible.module_utils.parsing.convert_bool import boolean
@@ -18,13 +19,18 @@ class ActionModule(BinaryAction):
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         machine = self.attempt(task_vars, {}).get("found", [{}])[0].get("machine")
-        names = ["unproxy_node_name", "unproxy_kubespray"]
-        node, said = variables.read(self, names, task_vars).values()
+        names = [
+            f"unproxy_{it}" for it in ("node_name", "kubespray", "restart_agents", "skip_checks")
+        ]
+        node, said, restarts, skipped = variables.read(self, names, task_vars).values()
         found = machine and {
             "node": str(node),
             "machine": machine,
             "inventory": variables.without_blanks(self._task.args["kubespray"]),
             "is_kubesprays": None if said is None else boolean(said, strict=False),
+            "restarts_agents": boolean(restarts, strict=False),
         }
-        run_state.write(f"machine {task_vars['inventory_hostname']}", found)
+        host = task_vars["inventory_hostname"]
+        run_state.write(f"machine {host}", found)
+        run_state.write(f"skipped {host}", re.findall(r"\w+", str(skipped)))
         return {"changed": False}

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 from __future__ import annotations
 
-from ..plugin_utils.action import BinaryAction
+from ..plugin_utils.node_action import NodeAction
 
 
-class ActionModule(BinaryAction):
+class ActionModule(NodeAction):
     MODULE = "ipvs_purge"

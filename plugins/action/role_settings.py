@@ -5,19 +5,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ansible.errors import AnsibleActionFail
-
 from ..plugin_utils import variables
-from ..plugin_utils.untrusted import Result, TextAction
+from ..plugin_utils.closing import ClosingAction
+from ..plugin_utils.untrusted import Result
 
 NAMES = [name for role in ("common", "reset", "audit") for name in variables.DEFAULTS[role]]
 
 
-class ActionModule(TextAction):
-    _requires_connection = False
-
+class ActionModule(ClosingAction):
     def act(self, task_vars: dict[str, Any]) -> Result:
         if problems := variables.problems(self, task_vars):
-            raise AnsibleActionFail(f"[settings] {'; '.join(problems)}. Nothing was changed.")
+            return self.refuse(f"[settings] {'; '.join(problems)}. Nothing was changed.")
         values = variables.read(self, NAMES, task_vars)
         return {"changed": False} | {name.removeprefix("unproxy_"): values[name] for name in NAMES}

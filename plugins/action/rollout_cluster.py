@@ -6,9 +6,15 @@ from __future__ import annotations
 import atexit
 from typing import Any
 
-from ansible.utils.display import Display
-
-from ..plugin_utils import identity, inventory, report_file, rollout_outcome, run_state, screen
+from ..plugin_utils import (
+    identity,
+    inventory,
+    notices,
+    report_file,
+    rollout_outcome,
+    run_state,
+    screen,
+)
 from ..plugin_utils.api_action import ApiAction
 from ..plugin_utils.untrusted import Result
 
@@ -39,20 +45,34 @@ class ActionModule(ApiAction):
                 self._begin_batch(cursor)
             cursor.save()
         hosts = self._hosts()
+        notices.show_new({name: entry.get("warnings", []) for name, entry in hosts.items()})
         call = self._call(cursor, hosts, task_vars)
         result = self.ask(task_vars, call=call)
         if (holder := result.get("reply", {}).get("holder")) and identity.is_dead(holder):
             result = self.ask(task_vars, call=call | {"dead_holder": holder})
         if reply := result.pop("reply", None):
+            has_failed = reply["outcome"]["failed"]
+            if self._task.check_mode and reply["next"]["stage"] == "report" and stage == "plan":
+                cursor.has_forecast = bool(result.get("changed")) or not has_failed
             self._keep(cursor, reply, hosts)
-            warnings = reply["outcome"]["checks"]["warnings"]
-            result["warnings"] = [*result.get("warnings", []), *warnings]
+            notices.show_new({}, reply["outcome"]["checks"]["warnings"])
+            if not has_failed and self._is_counted_elsewhere(task_vars):
+                result["changed"] = False
         else:
             cursor.errors.append(result["msg"])
             if self.is_last_host:
                 cursor.lose_call()
             cursor.save()
         return result | {"step": stage}
+
+    def _is_counted_elsewhere(self, task_vars: dict[str, Any]) -> bool:
+        """A batch counts as a change where it begins, and so does a switch's whole last part.
+
+        Ansible shows a diff only with a change.
+        """
+        stage = self._task.args["stage"]
+        is_in_last_part = stage == "begin" and "_unproxy_round" in task_vars
+        return (stage in ("conclude", "watch") or is_in_last_part) and not self._task.diff
 
     def _start(self, earlier: run_state.Cursor, task_vars: dict[str, Any]) -> run_state.Cursor:
         """In a play with `serial`, each batch goes on with the run of the one before."""
@@ -136,6 +156,8 @@ class ActionModule(ApiAction):
             fresh = {task: it for task, it in results.items() if task not in spec["tasks"]}
             verified = reply["verified"].get(name, hosts[name].get("verified", []))
             changed = {"spec": spec, "results": fresh, "verified": verified}
+            # The operator's tasks run anew in the second part of a switch.
+            changed |= {"notes": {}} if self._task.args["stage"] == "survey" else {}
             run_state.write_host(hosts[name] | changed)
         run_state.write("run", reply["run"])
         run_state.write("outcome", reply["outcome"])
@@ -159,5 +181,4 @@ class ActionModule(ApiAction):
         """After a kill, or once Ansible has dropped every host of a batch, no task runs."""
         hosts = rollout_outcome.members([])
         report = rollout_outcome.so_far(hosts, bool(self._task.check_mode))
-        for problem in report_file.write_all(hosts, report)[1]:
-            Display().warning(problem)
+        notices.show_new({}, report_file.write_all(hosts, report)[1])

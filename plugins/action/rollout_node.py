@@ -7,12 +7,13 @@ from typing import Any
 
 from ..plugin_utils import identity, run_state
 from ..plugin_utils.kept_binary import KeptBinaryAction
+from ..plugin_utils.node_action import WARNINGS, WARNINGS_APART, with_named_diff
 from ..plugin_utils.untrusted import Result
 
 
 class ActionModule(KeptBinaryAction):
     MODULE = "rollout_node"
-    RETURNS = ("found",)
+    RETURNS = ("found", WARNINGS)
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         identity.require_live_controller()
@@ -26,18 +27,27 @@ class ActionModule(KeptBinaryAction):
             self.connect_only_once()
         hosts = list(map(_for_peer if is_on_peer else run_state.for_call, entries))
         call = {"task": task, "run": run_state.read("run"), "hosts": hosts}
-        result = self.attempt(task_vars, {"call": call})
+        result = with_named_diff(self.attempt(task_vars, {"call": call} | WARNINGS_APART), here)
+        # The call that follows shows them, with all the hosts that share each.
+        warnings = result.pop(WARNINGS, [])
+        if self._task.check_mode and task == "check":
+            entries[0]["forecast"] = {
+                it: result.pop(it) for it in ("changed", "diff") if it in result
+            }
         lost = {"error": result["msg"], "unreachable": result.pop("unreachable", False)}
         found = result.pop("found", [lost] * len(entries))
         for entry, own in zip(entries, found, strict=True):
             entry["results"][task] = own
+            told = [f"on {here}, {it}" for it in warnings] if is_on_peer else warnings
+            entry["warnings"] = list(dict.fromkeys([*entry.get("warnings", []), *told]))
             if "traffic" in own and not is_on_peer:
-                run_state.note_listening(entry["name"], is_listening=own["traffic"]["is_listening"])
+                has_tables = own["traffic"]["is_listening"] or own.get("is_holding")
+                run_state.note_listening(entry["name"], is_listening=bool(has_tables))
             run_state.write_host(entry | ({"last_peer": here} if is_on_peer else {}))
         result.pop("failed", None)
         errors = dict.fromkeys(it["error"] for it in found if it["error"])
         steps = ", ".join(f"{task} {it['name']}" for it in entries)
-        return result | {"msg": "; ".join(errors), "step": steps}
+        return {"changed": False} | result | {"msg": "; ".join(errors), "step": steps}
 
 
 def _for_peer(entry: run_state.Entry) -> run_state.Entry:

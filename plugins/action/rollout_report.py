@@ -5,19 +5,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plugin_utils import report_file, rollout_outcome, run_state, screen, tables
-from ..plugin_utils.untrusted import Result, TextAction
+from ..plugin_utils import inventory, report_file, rollout_outcome, run_state, tables
+from ..plugin_utils.closing import ClosingAction
+from ..plugin_utils.untrusted import Result
 
 
-class ActionModule(TextAction):
-    _requires_connection = False
-
+class ActionModule(ClosingAction):
     def act(self, task_vars: dict[str, Any]) -> Result:
         hosts = rollout_outcome.members(task_vars["ansible_play_batch"])
         report = rollout_outcome.final(hosts, bool(self._task.check_mode))
         cursor, nodes = run_state.cursor(), report["nodes"]
         cursor.next, cursor.keeps_binaries = None, False
         cursor.save()
+        report["outside"] = sorted(set(inventory.fleet(task_vars)) - nodes.keys())
         paths, problems = report_file.write_all(hosts, report)
         lines = [*report["messages"], *(f"Report: {path}" for path in paths), *problems]
         match cursor.operation:
@@ -27,11 +27,12 @@ class ActionModule(TextAction):
                 table = tables.verification(nodes)
             case _:
                 table = tables.rollout(nodes, report["check_mode"])
+        table += tables.outside(report["outside"])
         if not report["failed"]:
             lines = [*table, "", *lines]
         elif any(map(_was_tried, nodes.values())):
             lines = [*lines, "", *table]
-        return screen.closing(lines, report["failed"] or bool(problems))
+        return self.fail(lines) if report["failed"] or problems else self.succeed(lines)
 
 
 def _was_tried(node: dict[str, Any]) -> bool:

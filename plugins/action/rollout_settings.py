@@ -13,7 +13,8 @@ from ansible.playbook.task import Task
 from ansible.utils.display import Display
 
 from ..plugin_utils import inventory, report_file, run_state, variables
-from ..plugin_utils.untrusted import Result, TextAction
+from ..plugin_utils.closing import ClosingAction
+from ..plugin_utils.untrusted import Result
 
 TASK_FILES = ("before_batch", "after_batch", "always_after_batch")
 FOR_THE_CONTROLLER = (*TASK_FILES, "report", "api_host", "kubeconfig", "context")
@@ -27,11 +28,14 @@ FOR_THE_PURGES = (
 )
 
 
-class ActionModule(TextAction):
-    _requires_connection = False
-
+class ActionModule(ClosingAction):
     def act(self, task_vars: dict[str, Any]) -> Result:
-        self._require_lockstep(task_vars)
+        strategy = str(self._task.get_play().strategy)
+        if strategy.endswith(("free", "host_pinned")) and len(task_vars["ansible_play_batch"]) > 1:
+            return self.refuse(
+                f"This role needs the linear strategy, and this play's is {strategy}. "
+                "Give it `strategy: linear` or `serial: 1`. Nothing was changed."
+            )
         self._spare_a_rollout()
         name = task_vars["inventory_hostname"]
         given = variables.read(self, variables.defaults_of(self._task.args["operation"]), task_vars)
@@ -61,14 +65,6 @@ class ActionModule(TextAction):
             entry | {"settings": settings, "variables": given, "report": short["report"]}
         )
         return {"changed": False}
-
-    def _require_lockstep(self, task_vars: dict[str, Any]) -> None:
-        strategy = str(self._task.get_play().strategy)
-        if strategy.endswith(("free", "host_pinned")) and len(task_vars["ansible_play_batch"]) > 1:
-            raise AnsibleActionFail(
-                f"this role needs the linear strategy, and this play's is {strategy}. "
-                "Give it `strategy: linear` or `serial: 1`. Nothing was changed."
-            )
 
     def _spare_a_rollout(self) -> None:
         """A run has one state, and a rollout that lost it would end without its verdict."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ansible import constants
 from ansible.errors import AnsibleError
 
-from ..plugin_utils import run_state
+from ..plugin_utils import run_state, screen
 from ..plugin_utils.kept_binary import FOLDER, KeptBinaryAction
 from ..plugin_utils.untrusted import Result
 
@@ -22,11 +23,12 @@ class ActionModule(KeptBinaryAction):
             result = self.attempt(task_vars, {"stop_listening": True})
             run_state.note_listening(host, is_listening=False)
             if result.get("failed") or result.get("unreachable"):
-                left.append("the nftables table unproxy-traffic, which only counts,")
+                left.append("a harmless nftables table, unproxy-traffic or unproxy-hold,")
         if run_state.has_binaries(host) and not self._remove_binaries():
             left.append(FOLDER)
-        warnings = [f"{it} stays on {host} until its next rollout or reboot" for it in left]
-        return {"changed": False, "warnings": warnings}
+        lines = (f"[WARNING]: {host}: {it} stays until the next rollout or reboot" for it in left)
+        screen.show(lines, constants.COLOR_WARN)
+        return {"changed": False}
 
     def _remove_binaries(self) -> bool:
         try:

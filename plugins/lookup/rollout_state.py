@@ -26,7 +26,7 @@ class LookupModule(LookupBase):
         cursor, own = run_state.cursor(), variables.get("inventory_hostname")
         match terms:
             case ["next"]:
-                return [cursor.next]
+                return ["forecast" if cursor.has_forecast else cursor.next]
             case ["has_next"]:
                 return [cursor.next is not None and not cursor.is_new_batch]
             case ["is_due", stage]:
@@ -56,8 +56,11 @@ class LookupModule(LookupBase):
                 return [{} if _is_to_roll_back() else cursor.pause or {}]
             case ["prompt" | "is_last_batch" as field]:
                 return [getattr(cursor, field)]
-            case ["hands_over"]:
-                return [cursor.is_new_batch and own in _actors(variables)]
+            case ["rounds"]:
+                is_acting = cursor.is_new_batch and own in _actors(variables)
+                return (is_acting and run_state.read("batches")) or []
+            case ["is_last_round", hosts]:
+                return [run_state.read("batches")[-1] == list(hosts)]
             case ["finishers"]:
                 return _finishers(cursor)
             case ["hosts_to_tidy"]:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The file of `unproxy_report`. docs/controls.md has its format."""
+"""The file of `unproxy_report`. docs/report.md has its format."""
 
 from __future__ import annotations
 
@@ -57,6 +57,7 @@ def node(entry: Mapping[str, Any], shared_settings: Mapping[str, Any]) -> dict[s
         "state": status.get("state", "unchanged"),
         "settings": {key: it for key, it in settings if key not in shared_settings},
         "checks": status.get("checks", {"refusals": [], "warnings": []}),
+        "warnings": entry.get("warnings", []),
         "rehearsal": _rehearsal(status.get("rehearsal")),
         "traffic": status.get("traffic", {"before": None, "after": None, "clients": []}),
         "verified": [_probe(probe) for probe in entry.get("verified", [])],

@@ -24,6 +24,7 @@ def so_far(hosts: list[run_state.Entry], check_mode: bool) -> dict[str, Any]:
         "version": outcome.get("version"),
         "user": run_state.read("user"),
         "cluster": outcome.get("cluster"),
+        "before": outcome.get("before"),
         "replacement": outcome.get("replacement", []),
         "settings": shared,
         "check_mode": check_mode,

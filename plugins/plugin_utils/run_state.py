@@ -41,6 +41,8 @@ class Cursor:
     """Why no host has answered each of the last calls."""
     api_host: str = ""
     keeps_binaries: bool = False
+    has_forecast: bool = False
+    """In check mode: nothing is refused, so what would change on the hosts counts."""
     pause: Any = None
     prompt: str = ""
 
@@ -82,6 +84,15 @@ def write(name: str, value: object) -> None:
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(json.dumps(value, default=str))
     draft.replace(path)
+
+
+def is_first(occasion: str) -> bool:
+    """True for only one of the processes that ask."""
+    try:
+        _path(occasion).mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
 
 
 def names(of: str) -> list[str]:

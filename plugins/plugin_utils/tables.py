@@ -4,9 +4,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
+
+from . import screen
 
 Result = Mapping[str, Any]
 
@@ -25,17 +27,13 @@ def purges(nodes: Iterable[tuple[str, Result, Result]], check_mode: bool) -> lis
     return _aligned(rows) + notes.lines()
 
 
-def audit(
-    nodes: Mapping[str, Result], cluster_hazards: Result | None, mismatches: Mapping[str, str]
-) -> list[str]:
+def audit(nodes: Mapping[str, Result], mismatches: Mapping[str, str]) -> list[str]:
     """From each node's name and its result of kube_proxy_info."""
     rows = [["NODE", "MODE", "BACKEND", "RUNNING", "FOUND", "WOULD KEEP"]]
     notes = _Notes()
-    notes.note("The cluster", _hazards(cluster_hazards or {}))
     for name, info in sorted(nodes.items()):
         kept = notes.add(name, [info])
         notes.note(name, [mismatches[name]] if name in mismatches else [])
-        notes.note(name, _hazards(info.get("hazards", {})))
         if trouble := _trouble([info]):
             rows.append([name, "?", "?", "?", trouble, "?"])
             continue
@@ -55,15 +53,14 @@ def audit(
 
 def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
     """From each host's part of the report."""
-    removed = "TO REMOVE" if check_mode else "REMOVED"
-    rows = [["NODE", "RESULT", "VERIFIED FROM", removed, "KEPT", "REAL CONNECTIONS ANSWERED"]]
+    rows = [["NODE", "RESULT", "VERIFIED FROM", "REAL CONNECTIONS ANSWERED"]]
     notes = _Notes()
     for name, node in sorted(nodes.items()):
         state = node["state"].replace("_", " ")
         if state == "pending":
             state = "would change" if check_mode else "not begun"
         origins = _counts(Counter(probe["from"] for probe in node["verified"]))
-        kept = notes.add(name, [node])
+        notes.add(name, [node])
         notes.note(name, (f"not verified: {line}" for line in node["not_verified"]))
         if reason := (node["rehearsal"] or {}).get("reason"):
             notes.note(name, [f"not rehearsed: {reason}"])
@@ -72,8 +69,13 @@ def rollout(nodes: Mapping[str, Result], check_mode: bool) -> list[str]:
         if node["state"] == "done" and not node["verified"]:
             origins = "not verified"
         answered = _answered(name, node["traffic"], notes)
-        rows.append([name, state, origins, _counts(node["removed"]), str(kept or "-"), answered])
-    return _aligned(rows) + _clients(nodes) + notes.lines()
+        rows.append([name, state, origins, answered])
+    return _aligned(_without_empty_columns(rows)) + _clients(nodes) + notes.lines()
+
+
+def outside(hosts: Sequence[str]) -> list[str]:
+    """Those that --limit or the play's `hosts` leave out. The run says nothing of their state."""
+    return ["", f"Not in this run: {screen.some_of(hosts)}."] if hosts else []
 
 
 def rehearsal(nodes: Mapping[str, Result]) -> list[str]:
@@ -122,18 +124,8 @@ def verification(nodes: Mapping[str, Result]) -> list[str]:
     return _aligned(rows) + notes.lines()
 
 
-def _hazards(by_change: Result) -> Iterator[str]:
-    for change, findings in by_change.items():
-        when = "before a removal" if change == "remove" else f"before a switch to {change}"
-        for it in findings["refusals"]:
-            yield f"{when}: [{it['check']}] {it['problem']}. {it['remedy']}."
-        yield from (f"{when}: {warning}" for warning in findings["warnings"])
-
-
 class _Notes:
     """What does not fit in a cell. Nodes of a fleet are alike, so each note is given once."""
-
-    MOST_NAMES = 5
 
     def __init__(self) -> None:
         self._nodes: dict[str, list[str]] = {}
@@ -156,11 +148,7 @@ class _Notes:
             by_nodes.setdefault(tuple(nodes), []).append(note)
         lines = []
         for names, notes in by_nodes.items():
-            rest = len(names) - self.MOST_NAMES
-            heading = ", ".join(names[: self.MOST_NAMES]) + (
-                f" and {rest} more" if rest > 0 else ""
-            )
-            lines += ["", f"{heading}:", *(f"  {note}" for note in notes)]
+            lines += ["", f"{screen.some_of(names)}:", *(f"  {note}" for note in notes)]
         return lines
 
 
@@ -185,6 +173,11 @@ def _counts(counts: Mapping[str, int]) -> str:
         return f"{count} {singular if count == 1 else plural}".replace("_", " ")
 
     return ", ".join(phrase(*it) for it in sorted(counts.items())) or "-"
+
+
+def _without_empty_columns(rows: list[list[str]]) -> list[list[str]]:
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

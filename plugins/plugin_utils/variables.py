@@ -19,8 +19,10 @@ SET_BY_US = ("unproxy_audit_result", "unproxy_batch_outcome")
 
 
 def _defaults(role: Path) -> dict[str, Any]:
-    entries = yaml_load((role / "meta/argument_specs.yml").read_text())["argument_specs"].values()
-    options = (option for entry in entries for option in entry.get("options", {}).items())
+    entries = yaml_load((role / "meta/argument_specs.yml").read_text())["argument_specs"]
+    # Those are copies, for ansible-doc.
+    entries.pop("shared", None)
+    options = (option for entry in entries.values() for option in entry.get("options", {}).items())
     return {name: option.get("default") for name, option in options}
 
 

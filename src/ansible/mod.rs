@@ -45,6 +45,7 @@ pub fn run(module: &Module, body: Body) -> ExitCode {
             if given.get("_ansible_verbosity").and_then(Value::as_u64) >= Some(3) {
                 trace::start();
             }
+            report.warnings_apart = given.contains_key("_ansible_unproxy_warnings_apart");
             Args::parse(module, given).and_then(|args| {
                 report.show_diff = args.diff;
                 trace::timed(module.name, || body(&args, &mut report))

@@ -38,6 +38,8 @@ pub struct Report {
     /// Lines for `--diff`, starting with `-`, `+` or `@@`.
     pub diff: Vec<String>,
     pub(super) show_diff: bool,
+    /// The action plugin is to name the node with each, so Ansible must not take them first.
+    pub(super) warnings_apart: bool,
     extra: Map<String, Value>,
 }
 
@@ -94,7 +96,11 @@ impl Report {
         }
         result["kept"] = json!(Kept::abridged(self.kept));
         let more = |rest| format!("... and {rest} more");
-        result["warnings"] = json!(bounded(self.warnings, WARNING_BYTES, more));
+        let key = match self.warnings_apart {
+            true => "node_warnings",
+            false => "warnings",
+        };
+        result[key] = json!(bounded(self.warnings, WARNING_BYTES, more));
         if self.show_diff && !self.diff.is_empty() {
             let lines = bounded(self.diff, DIFF_BYTES, more);
             result["diff"] = json!([{"prepared": lines.join("\n") + "\n"}]);

@@ -54,6 +54,20 @@ impl Overrides {
         settings.all(|(path, value)| at(&config.document, &path) == value)
     }
 
+    /// Those that would give `config` its present values back, once these have changed it.
+    pub fn undoing(&self, config: &ProxyConfig) -> Self {
+        let mut former = json!({});
+        for (path, value) in self.settings() {
+            let present = at(&config.document, &path);
+            if present != value {
+                *path
+                    .iter()
+                    .fold(&mut former, |parent, key| &mut parent[*key]) = present.clone();
+            }
+        }
+        Self::new(former).expect("it is a mapping")
+    }
+
     pub fn merge_into(&self, document: &mut Value) {
         for (path, value) in self.settings() {
             if at(document, &path) == value {

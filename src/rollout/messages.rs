@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::check::{Check, Refusal};
 use super::lifecycle::State;
 use super::probe::Origin;
-use super::run::{Host, Run};
+use super::run::{ClusterInfo, Host, Run};
 use super::settings::{Pause, Settings, TaskFiles};
 use super::{listed, some_of};
 use crate::model::release;
@@ -57,32 +57,54 @@ pub fn attached_again(symptom: &str, gap: Duration, is_intact: bool) -> String {
     )
 }
 
-/// What the run is about to do, to which cluster, and under which safeguards.
-pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String> {
-    let in_force = |title: &str, value: &dyn Fn(&Settings) -> Option<String>| {
-        let mut by_value: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (host, settings) in hosts {
-            let value = value(settings).unwrap_or("none".into());
-            by_value.entry(value).or_default().push(&host.name);
-        }
-        let each = by_value.iter().map(|(value, names)| match by_value.len() {
-            1 => value.clone(),
-            _ => format!("{value} on {}", some_of(names)),
-        });
-        format!("{title}: {}", crate::ansible::sample(each, 5, "; "))
-    };
-    let outcome = &run.outcome;
-    let cluster = outcome.cluster.clone().unwrap_or_default();
+pub fn cluster(info: &ClusterInfo) -> Vec<String> {
     let mut lines = vec![format!(
         "Cluster: {}, Kubernetes {}, {} Nodes",
-        cluster.server, cluster.release, cluster.nodes
+        info.server, info.release, info.nodes
     )];
-    if release(&cluster.release).is_some_and(|it| it > (1, NEWEST_TRIED)) {
+    if release(&info.release).is_some_and(|it| it > (1, NEWEST_TRIED)) {
         lines.push(format!(
             "Release: newer than 1.{NEWEST_TRIED}, the newest that this collection was tried on. \
              Start with one node, by --limit"
         ));
     }
+    lines
+}
+
+/// Batches of one host that follow each other share a line.
+pub fn batches(batches: &[Vec<String>]) -> Vec<String> {
+    let (mut lines, mut first, all) = (Vec::new(), 1, batches.len());
+    for group in batches.chunk_by(|one, next| one.len() == 1 && next.len() == 1) {
+        let (hosts, last) = (group.concat().join(", "), first + group.len() - 1);
+        lines.push(match group.len() {
+            1 => format!("Batch {first} of {all}: {hosts}"),
+            _ => format!("Batches {first} to {last} of {all}, one node each: {hosts}"),
+        });
+        first = last + 1;
+    }
+    lines
+}
+
+/// What the run is about to do, to which cluster, and under those safeguards that are set.
+pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String> {
+    let in_force = |title: &str, value: &dyn Fn(&Settings) -> Option<String>| {
+        let mut by_value: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (host, settings) in hosts {
+            if let Some(value) = value(settings) {
+                by_value.entry(value).or_default().push(&host.name);
+            }
+        }
+        let each = by_value
+            .iter()
+            .map(|(value, names)| match names.len() == hosts.len() {
+                true => value.clone(),
+                false => format!("{value} on {}", some_of(names)),
+            });
+        (!by_value.is_empty())
+            .then(|| format!("{title}: {}", crate::ansible::sample(each, 5, "; ")))
+    };
+    let outcome = &run.outcome;
+    let mut lines = cluster(&outcome.cluster.clone().unwrap_or_default());
     if !outcome.replacement.is_empty() {
         lines.push(format!("Replacement: {}", some_of(&outcome.replacement)));
     }
@@ -90,16 +112,8 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
     if run.operation.only_looks() {
         return lines;
     }
-    let is_set = |which| hosts.iter().any(|(_, settings)| settings.has(which));
-    for which in TaskFiles::ALL.into_iter().filter(|it| is_set(*it)) {
-        lines.push(in_force(which.variable(), &|it| listed(it.files(which))));
-    }
-    if !is_set(TaskFiles::AfterBatch) {
-        lines.push(
-            "unproxy_after_batch: none, so no health check of yours will run. Ansible does not read \
-             group_vars beside a playbook that imports this one: use the inventory's, or -e"
-                .into(),
-        );
+    for which in TaskFiles::ALL {
+        lines.extend(in_force(which.variable(), &|it| listed(it.files(which))));
     }
     let time_to_sync = run.size.time_to_sync();
     if time_to_sync >= Duration::from_secs(60) {
@@ -109,18 +123,18 @@ pub fn plan(run: &Run, change: &str, hosts: &[(&Host, &Settings)]) -> Vec<String
                 .div_ceil(60)
         };
         let wait = |settings: &Settings| Some(format!("up to {} min", minutes(settings)));
-        lines.push(in_force("Wait for kube-proxy's first sync", &wait));
+        lines.extend(in_force("Wait for kube-proxy's first sync", &wait));
     }
-    lines.push(in_force("Pause", &|settings| {
+    lines.extend(in_force("Pause", &|settings| {
         settings.pause.map(|pause| match pause {
             Pause::Seconds(seconds) => format!("{seconds} s"),
             Pause::Confirm => "until you confirm".into(),
         })
     }));
-    lines.push(in_force("Drain", &|settings| {
+    lines.extend(in_force("Drain", &|settings| {
         Some(format!("for up to {} s", settings.drain?.as_secs()))
     }));
-    lines.push(in_force("Skipped checks", &|settings| {
+    lines.extend(in_force("Skipped checks", &|settings| {
         (!settings.skipped.is_empty()).then(|| settings.skipped.join(", "))
     }));
     lines
@@ -137,7 +151,7 @@ pub fn verdict<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> String {
     match (lacking(None).next(), without_pod) {
         (Some(_), _) => "but NOT VERIFIED".into(),
         (None, None) => "and Services answer".into(),
-        (None, Some(names)) => format!("and Services answer, but from no pod on {names}"),
+        (None, Some(names)) => format!("and Services answer (no pod was probed on {names})"),
     }
 }
 
@@ -154,7 +168,10 @@ pub fn reservations<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Vec<St
             "NOT VERIFIED, since no probe ran",
             those(State::Done, &|it| is_unverified(it, None)),
         ),
-        ("Not verified from a pod", those(State::Done, &has_no_pod)),
+        (
+            "Verified from the host only, since no pod could be used for a probe",
+            those(State::Done, &has_no_pod),
+        ),
         (
             "Not reached, so not verified",
             those(State::Unreachable, &|_| true),
@@ -178,7 +195,6 @@ mod tests {
     use super::*;
     use crate::rollout::first_sync::ClusterSize;
     use crate::rollout::operation::Operation;
-    use crate::rollout::run::ClusterInfo;
 
     #[test]
     fn the_plan_names_an_untried_release_and_a_long_wait() {
@@ -207,5 +223,22 @@ mod tests {
         );
         assert!(said("v1.36.1", 500).contains("newer than 1.34"));
         assert!(said("v1.34.9", 60_000).contains("first sync: up to 11 min"));
+        assert_eq!(
+            usual.lines().count(),
+            2,
+            "what is not set has no line: {usual}"
+        );
+    }
+
+    #[test]
+    fn batches_of_one_host_share_a_line() {
+        let planned =
+            ["a", "b c", "d", "e"].map(|it| Vec::from_iter(it.split(' ').map(Into::into)));
+        let lines = [
+            "Batch 1 of 4: a",
+            "Batch 2 of 4: b, c",
+            "Batches 3 to 4 of 4, one node each: d, e",
+        ];
+        assert_eq!(batches(&planned), lines);
     }
 }

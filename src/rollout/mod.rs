@@ -1,7 +1,8 @@
-//! The decisions of a rollout, as pure functions. `docs/architecture.md` shows who makes which.
+//! The decisions of a rollout, as pure functions. `docs/development/architecture.md` shows who makes which.
 
 pub mod batches;
 pub mod check;
+pub mod closing;
 pub mod comparison;
 pub mod elsewhere;
 pub mod first_sync;

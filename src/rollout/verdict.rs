@@ -8,6 +8,7 @@ use super::operation::Operation;
 use super::plugin::{HEALTHZ_PORT, Takeover};
 use super::probe::sample::Sample;
 use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal, Target};
+use super::progress::Change;
 use super::run::{NodeResult, NodeSpec, Run};
 use super::settings::{ProbeAddress, Settings};
 use super::some_of;
@@ -255,6 +256,17 @@ pub fn expected(probes: Vec<Probe>, before: Seen, baseline: Baseline) -> Vec<Pro
         target.required || answered.contains(probe) || goes_by_peer && is_due
     };
     probes.into_iter().filter(is_expected).collect()
+}
+
+/// What is tried after the change. A restore may have ended an outage, in which nothing answered,
+/// so it tries more than what must answer.
+pub fn to_try(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
+    if spec.change != Some(Change::Restore) {
+        return spec.verify.probes.clone();
+    }
+    let mut all = probes(run, spec, settings);
+    all.retain(|it| it.origin != Origin::Peer || !is_everywhere(&it.target));
+    all
 }
 
 #[derive(Debug, Default, PartialEq)]

@@ -22,7 +22,7 @@ def write(file, content):
 
 
 def refusals(said):
-    return set(re.findall(r'"\[(\w+)\] ', said))
+    return set(re.findall(r"^\[(\w+)\] ", said, re.M))
 
 
 def test_the_wrappers_remove_kube_proxy_under_the_network_tags_alone(cluster, play, tmp_path):

@@ -43,7 +43,7 @@ def test_verify_compares_the_nodes_with_kube_proxy_or_without(cluster, play):
     dataplane.damage(cluster.nodes[1], "UDP")
     said = play(VERIFY, fails=True, unproxy_probe_attempts=1)
     assert "node2: 10.96.0.10:53/UDP (default/dns) does not answer from the host" in said
-    assert re.findall(r'"node\d +(\w+) ', said) == ["ok", "failed", "ok"]
+    assert re.findall(r"^node\d +(\w+) ", said, re.M) == ["ok", "failed", "ok"]
     said = play(VERIFY, "--limit=node2", fails=True, unproxy_probe_attempts=1)
     assert "DNS answers on no node." in said
 
@@ -65,9 +65,8 @@ def test_the_plan_says_what_is_in_force(cluster, play):
     for line in [
         f"Cluster: 192.168.77.1:6443, Kubernetes v{tools.KUBERNETES}",
         ", 3 Nodes\nReplacement: Cilium\nChange: remove kube-proxy\n",
-        f"unproxy_before_batch: {before}\nunproxy_after_batch: none, so no health check",
-        "Pause: 5 s on node3; none on node1, node2\n",
-        "Drain: for up to 360 s on node3; none on node1, node2\nSkipped checks: host_ports\n",
+        f"unproxy_before_batch: {before}\nPause: 5 s on node3\n",
+        "Drain: for up to 360 s on node3\nSkipped checks: host_ports\n",
         "probe 10.96.0.10:53/UDP (default/dns)",
     ]:
         assert line in said

@@ -51,7 +51,7 @@ def test_bad_settings_are_refused_with_the_checks(cluster, play):
     }
     with unchanged(cluster):
         said = play(REMOVE, fails=True, **bad)
-        assert set(re.findall(r'"\[settings\] node1, node2, node3: (\w+)', said)) == set(bad)
+        assert set(re.findall(r"\[settings\] node1, node2, node3: (\w+)", said)) == set(bad)
         one_host = "{{ '10.0.0.0/33' if inventory_hostname == 'node3' else [] }}"
         said = play(REMOVE, "--check", fails=True, unproxy_exclude_cidrs=one_host)
         assert re.search(r"\[settings\] node3: unproxy_exclude_cidrs.*10.0.0.0/33", said)
@@ -92,7 +92,7 @@ def test_a_node_that_cannot_be_verified_is_named_first(cluster, play):
     cluster.install_replacement()
     hook = yaml_file(cluster, {"set_fact": {"lab_host": "gone"}})
     said = play(REMOVE, fails=True, unproxy_after_batch=hook)
-    assert re.search(r'"msg": \[\n +"\[interrupted\] node2 MAY HAVE NO SERVICES', said)
+    assert re.search(r"TASK \[.* Report\] \*+\n\[interrupted\] node2 MAY HAVE NO SERVICES", said)
     assert (marks(cluster), len(pod_uids(cluster))) == ({"node2": "true"}, 3)
 
 

@@ -88,8 +88,8 @@ def test_what_was_not_tried_is_said_with_each_verdict(cluster, play, tmp_path):
         said = play(REMOVE, "--limit=node2")
     finally:
         pod.sh("nft flush ruleset")
-    assert "Services answer, but from no pod on node2." in said
-    assert "Not verified from a pod: node2." in said
+    assert "Services answer (no pod was probed on node2)." in said
+    assert "from the host only, since no pod could be used for a probe: node2." in said
 
 
 def test_ansibles_time_limit_and_a_full_disk_stop_no_rollback(cluster, tmp_path):
@@ -174,7 +174,7 @@ def test_restore_takes_over_from_a_job_elsewhere_which_audit_shows(start, cluste
         assert "Changed and not verified: node2." in said
         assert "Next: ansible-playbook unproxy.kube.remove to finish" in said
     said = play(RESTORE, fails=True)
-    assert re.search(r'"msg": \[\n +"\[interrupted\] node2 MAY', said)
+    assert re.search(r"TASK \[.* Report\] \*+\n\[interrupted\] node2 MAY", said)
     assert "unproxy_take_over=true" in said
     play(RESTORE, unproxy_take_over=True)
     assert (objects(cluster), marks(cluster)) == (start.objects, {})

@@ -55,11 +55,8 @@ def test_a_note_that_many_nodes_share_is_given_once():
 
 
 def test_an_audit_claims_nothing_of_a_node_that_it_did_not_see():
-    refusal = {"check": "owner", "problem": "Helm owns it", "remedy": "Use Helm"}
-    hazards = {"remove": {"refusals": [refusal], "warnings": []}}
-    _, row, *notes = tables.audit({"a": {"unreachable": True}}, hazards, {})
+    _, row = tables.audit({"a": {"unreachable": True}}, {})
     assert cells(row) == ["a", "?", "?", "?", "unreachable", "?"]
-    assert notes == ["", "The cluster:", "  before a removal: [owner] Helm owns it. Use Helm."]
 
 
 def test_a_rollout_shows_a_node_as_verified_only_by_its_probes():
@@ -76,6 +73,11 @@ def test_a_rollout_shows_a_node_as_verified_only_by_its_probes():
         ["not begun", "-"],
     ]
     assert cells(tables.rollout(nodes, check_mode=True)[4])[1] == "would change"
+
+
+def test_a_rollout_leaves_its_counts_to_the_report_and_has_no_empty_column():
+    nodes = {"a": node(state="pending", removed={"chains": 31})}
+    assert tables.rollout(nodes, check_mode=True) == ["NODE  RESULT", "a     would change"]
 
 
 def test_open_connections_are_noted_without_the_counts_of_zero():

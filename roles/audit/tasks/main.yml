@@ -38,7 +38,7 @@
   become: true
   register: unproxy_audit_result
 
-- name: What kube-proxy has on each node # noqa: run-once[task]
+- name: What kube-proxy has on each node, and what a change needs # noqa: run-once[task]
   unproxy.kube.audit_report:
     report: "{{ _unproxy_settings.report }}"
   run_once: true

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{Member, Reconciler, Refusals};
 use crate::cluster::objects::{ApiKind, NAMESPACE, Node, Object};
+use crate::cluster::server::Server;
 use crate::cluster::services::unless_forbidden;
 use crate::cluster::snapshot::{self, Snapshot};
 use crate::rollout::check::{Check, Refusal};
@@ -79,6 +80,18 @@ fn mismatch(node: &Node, machine: &Machine, proved: &[&str]) -> Refusal {
     }
 }
 
+/// Only what tells one cluster from another.
+pub fn cluster_info(server: &dyn Server) -> Result<ClusterInfo> {
+    let namespace = ApiKind::new("Namespace", "v1", "namespaces").named(NAMESPACE);
+    let uid = |object: Value| object.text("/metadata/uid").to_owned();
+    Ok(ClusterInfo {
+        server: server.address(),
+        service_uid: server.get(&snapshot::api_service())?.map(uid),
+        uid: unless_forbidden(server.get(&namespace))?.flatten().map(uid),
+        ..ClusterInfo::default()
+    })
+}
+
 impl Member {
     fn machine(&self) -> Option<&Machine> {
         self.checked()?.machine.as_ref()
@@ -88,16 +101,7 @@ impl Member {
 impl Reconciler<'_> {
     /// Each call may go through another control-plane host, with another kubeconfig.
     pub(super) fn require_own_cluster(&mut self) -> Result<()> {
-        let namespace = ApiKind::new("Namespace", "v1", "namespaces").named(NAMESPACE);
-        let uid = |object: Value| object.text("/metadata/uid").to_owned();
-        let found = ClusterInfo {
-            server: self.server.address(),
-            service_uid: self.server.get(&snapshot::api_service())?.map(uid),
-            uid: unless_forbidden(self.server.get(&namespace))?
-                .flatten()
-                .map(uid),
-            ..ClusterInfo::default()
-        };
+        let found = cluster_info(self.server)?;
         let is_foreign = self.run.foreign_clusters.iter().any(|it| it.is(&found));
         let own = self.run.outcome.cluster.get_or_insert(found.clone());
         ensure!(own.is(&found) && !is_foreign, NOT_THEIR_CLUSTER);

@@ -40,6 +40,8 @@ pub struct Assessment {
     /// The obstacle that a restart of the agent would end.
     pub stale: Option<Obstacle>,
     pub warnings: Vec<String>,
+    /// The warning that such a restart would end.
+    pub until_restart: Option<String>,
 }
 
 pub struct Judge<'a> {
@@ -115,7 +117,8 @@ impl<'a> Judge<'a> {
             .is_some_and(|it| runs_on(it, node))
             && !setup.retries_health_ports
         {
-            self.judge_omission(name, &HEALTH_CHECK_PORTS, node, &mut assessment);
+            let names = self.omitted(&HEALTH_CHECK_PORTS, node);
+            assessment.until_restart = names.map(|it| doubt(name, it, &HEALTH_CHECK_PORTS));
         }
         if self.cluster.node(node.name()).is_some() {
             judge_pod(agent, node, &setup, &mut assessment);
@@ -146,11 +149,7 @@ impl<'a> Judge<'a> {
             Effect::Opened => {
                 format!("{name} would open the Services {names} to every client, since {cause}")
             }
-            Effect::Doubtful => {
-                return assessment.warnings.push(format!(
-                    "{name} may not serve {names} as kube-proxy does, since {cause}. {remedy}."
-                ));
-            }
+            Effect::Doubtful => return assessment.warnings.push(doubt(name, names, omission)),
         };
         assessment.obstacles.push(Obstacle { problem, remedy });
     }
@@ -171,6 +170,11 @@ impl<'a> Judge<'a> {
         });
         names.as_deref()
     }
+}
+
+fn doubt(product: &str, services: &str, omission: &Omission) -> String {
+    let Omission { cause, remedy, .. } = omission;
+    format!("{product} may not serve {services} as kube-proxy does, since {cause}. {remedy}.")
 }
 
 fn judge_pod(agent: &Agent, node: &Node, setup: &Setup, assessment: &mut Assessment) {

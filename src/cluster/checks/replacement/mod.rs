@@ -264,6 +264,7 @@ fn check_nodes(cluster: &Snapshot, nodes: &[&Node], stale: StaleAgents, findings
     }
     let mut judge = Judge::new(cluster);
     let mut nodes_by_obstacle: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut nodes_by_warning: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for node in nodes {
         let Some(assessment) = judge.assess(node) else {
             let [others @ .., last] = PRODUCTS.map(|it| it.plugin.name);
@@ -276,17 +277,24 @@ fn check_nodes(cluster: &Snapshot, nodes: &[&Node], stale: StaleAgents, findings
                 "Install one and turn its service proxy on. For another product, skip this check",
             );
         };
-        let stale = assessment.stale.filter(|_| stale == StaleAgents::Refused);
+        let stays = stale == StaleAgents::Refused;
+        let stale = assessment.stale.filter(|_| stays);
         for obstacle in assessment.obstacles.into_iter().chain(stale) {
             nodes_by_obstacle
                 .entry(obstacle)
                 .or_default()
                 .push(node.name());
         }
-        assessment
-            .warnings
-            .into_iter()
-            .for_each(|it| findings.warn(it));
+        let until_restart = assessment.until_restart.filter(|_| stays);
+        for warning in assessment.warnings.into_iter().chain(until_restart) {
+            nodes_by_warning
+                .entry(warning)
+                .or_default()
+                .push(node.name());
+        }
+    }
+    for (warning, nodes) in nodes_by_warning {
+        findings.warn(format!("{}: {warning}", some_of(nodes)));
     }
     refuse_all(nodes_by_obstacle, findings);
     for (kind, unchecked) in [

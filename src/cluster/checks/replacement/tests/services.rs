@@ -2,6 +2,7 @@
 
 use super::objects::*;
 use super::*;
+use crate::cluster::checks::replacement;
 
 fn special(spec: Value) -> Value {
     service("special", spec)
@@ -245,7 +246,11 @@ fn health_check_node_ports_are_warned_of_while_kube_proxy_holds_them() {
     checked(objects.clone())
         .passes()
         .warns("default/special")
-        .warns("unproxy_restart_agents");
+        .warns("unproxy_restart_agents")
+        .warns("node1, node2, node3: ");
+    let whole = cluster(objects.clone());
+    found(|it| replacement::check_with_restarts(&whole, &nodes(&whole), it))
+        .omits("unproxy_restart_agents");
     checked(with(objects, [parked_proxy()])).omits("default/special");
 }
 

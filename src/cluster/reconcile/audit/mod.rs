@@ -1,12 +1,14 @@
 //! What `audit` learns from the API server.
 
+mod obstacles;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes};
+use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes, cluster_info};
 use super::{half_done, inventory};
 use crate::cluster::checks::{Findings, hazards, replacement};
 use crate::cluster::fetch::Scope;
@@ -14,6 +16,7 @@ use crate::cluster::locking::{self, Lock};
 use crate::cluster::objects::kubeadm;
 use crate::cluster::objects::lease::Claim;
 use crate::cluster::objects::rollout::{self, REMOVAL};
+use crate::cluster::plans::Names;
 use crate::cluster::plans::switch::under_way;
 use crate::cluster::preflight;
 use crate::cluster::server::Server;
@@ -22,9 +25,11 @@ use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::kubespray::Inventory;
 use crate::rollout::machine::Machine;
-use crate::rollout::messages::SAME_SETTINGS;
+use crate::rollout::messages::{self, SAME_SETTINGS};
 use crate::rollout::operation::Operation;
+use crate::rollout::run::ClusterInfo;
 use crate::rollout::some_of;
+use obstacles::Audited;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,10 +48,19 @@ struct AuditedHost {
     inventory: Inventory,
     /// The value of `unproxy_kubespray`.
     is_kubesprays: Option<bool>,
+    restarts_agents: bool,
 }
 
 #[derive(Serialize)]
 pub struct Reply {
+    cluster: ClusterInfo,
+    heading: Vec<String>,
+    /// That of kube-proxy's DaemonSet, if there is one.
+    mode: Option<Mode>,
+    /// All that the cluster has against each change, in the order in which to see to it.
+    checks: BTreeMap<&'static str, Findings>,
+    /// The Nodes that are none of the hosts.
+    other_nodes: Names,
     /// As `kube_proxy_info` has them for a node: by `remove`, or by the new mode.
     hazards: BTreeMap<&'static str, Findings>,
     /// By host: what `kube_proxy_info` cannot learn there.
@@ -62,7 +76,7 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
     let cluster = server.snapshot(&Scope::Cluster, preflight::needs(Operation::Remove))?;
     let pod_cidrs = cluster.get(&kubeadm::settings()).map(kubeadm::pod_cidrs);
     let (mut info_options, mut mismatches) = (BTreeMap::new(), BTreeMap::new());
-    let (nodes, mut of_kubespray) = (Nodes::of(&cluster), Vec::new());
+    let (nodes, mut proved) = (Nodes::of(&cluster), Vec::new());
     let shows_kubespray = (cluster.get(&kubeadm::settings())).is_some_and(kubeadm::is_kubesprays);
     for (name, host) in &call.hosts {
         match nodes.identify(name, &host.node.trim().to_lowercase(), &host.machine) {
@@ -74,9 +88,8 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
                 });
                 info_options.insert(name.clone(), options);
                 let seems_so = shows_kubespray || host.inventory.shows_kubespray();
-                if host.is_kubesprays.unwrap_or(seems_so) {
-                    of_kubespray.push((&host.inventory, node));
-                }
+                let is_kubesprays = host.is_kubesprays.unwrap_or(seems_so);
+                proved.push((node, host, is_kubesprays.then_some(&host.inventory)));
             }
             Identity::Mismatch(refusal) => {
                 drop(mismatches.insert(name.clone(), refusal.to_string()))
@@ -87,15 +100,31 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
     // A host that was reset has no Node, and that alone says nothing against the cluster.
     let is_doubted = !mismatches.is_empty() || call.may_retry && !call.hosts.is_empty();
     ensure!(!info_options.is_empty() || !is_doubted, NOT_THEIR_CLUSTER);
-    let plugins = replacement::traits(
-        &cluster,
-        &Vec::from_iter(of_kubespray.iter().map(|it| it.1)),
-    );
-    let unknown = Default::default();
-    let hosts = of_kubespray.into_iter();
-    let hosts = hosts.map(|(own, node)| (own, plugins.get(node.name()).unwrap_or(&unknown)));
+    let mut plugins = replacement::traits(&cluster, &Vec::from_iter(proved.iter().map(|it| it.0)));
+    let audited = proved.into_iter().map(|(node, host, inventory)| Audited {
+        node,
+        inventory,
+        plugin: plugins.remove(node.name()).unwrap_or_default(),
+        restarts_agents: host.restarts_agents,
+    });
+    let audited = Vec::from_iter(audited);
+    let of_kubespray = audited
+        .iter()
+        .filter_map(|it| Some((it.inventory?, &it.plugin)));
+    let info = ClusterInfo {
+        release: cluster.version.clone(),
+        nodes: cluster.nodes().count(),
+        ..cluster_info(server)?
+    };
+    let config = cluster.proxy_config().unwrap_or_default();
+    let config = config.filter(|_| cluster.daemon_set().is_some());
     Ok(Reply {
-        disagreements: inventory::disagreements(&cluster, hosts),
+        heading: messages::cluster(&info),
+        cluster: info,
+        mode: config.map(|it| cluster.mode_of(&it)),
+        checks: obstacles::by_change(&cluster, &audited),
+        other_nodes: obstacles::other_nodes(&cluster, &audited),
+        disagreements: inventory::disagreements(&cluster, of_kubespray),
         hazards: all_hazards(&cluster),
         unfinished: unfinished_rollout(server, &cluster)?,
         info_options,
