@@ -24,9 +24,11 @@ TAKES: dict[str, Callable[[str], bool]] = {
     "audit": lambda name: (
         name in (*CONNECTION, *RANGES, "saved_rules", "skip_checks", "restart_agents")
     ),
-    "remove": lambda _: True,
+    "remove": lambda name: name != "move_felix",
     "reset": lambda name: name in (*RANGES, "conntrack", "saved_rules", "wait_timeout"),
-    "restore": lambda name: name not in (*OF_A_REMOVAL, *OF_A_PURGE, "drain", "drain_timeout"),
+    "restore": lambda name: (
+        name not in (*OF_A_REMOVAL, *OF_A_PURGE, "drain", "drain_timeout", "move_felix")
+    ),
     "switch_mode": lambda name: name not in OF_A_REMOVAL,
     "verify": lambda name: name in CONNECTION or name.startswith("probe"),
 }

@@ -128,6 +128,12 @@ impl Snapshot {
         Backup::read(self.get(&backup::target()))
     }
 
+    /// That of a kube-proxy that has not been removed, if it can be read.
+    pub fn config_in_force(&self) -> Option<ProxyConfig> {
+        self.daemon_set()
+            .and(self.proxy_config().unwrap_or_default())
+    }
+
     /// The configuration that kube-proxy has, or had before it was removed.
     pub fn proxy_config(&self) -> Result<Option<ProxyConfig>> {
         match self.get(&kubeadm::config_map()) {

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::check::Findings;
+use super::closing::Before;
 use super::first_sync::ClusterSize;
 use super::lifecycle::State;
 use super::machine::Machine;
@@ -110,6 +111,7 @@ pub struct Outcome {
     /// Seconds since 1970.
     pub started: i64,
     pub cluster: Option<ClusterInfo>,
+    pub before: Option<Before>,
     /// The network plugins that can take kube-proxy's place, in a removal.
     pub replacement: Vec<String>,
     pub version: String,

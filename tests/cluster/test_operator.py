@@ -110,7 +110,7 @@ def test_the_outcome_reaches_the_report_and_every_kind_of_output(cluster, play, 
     assert "+ Node node2: label v1.unproxy.kube/removal=finished" in found["changes"]
 
     done = run(cluster, RESTORE, "--limit=node2", env={"ANSIBLE_DISPLAY_OK_HOSTS": "false"})
-    assert re.search("^node2 +done .*\n(.*\n)*kube-proxy is .*no node kept", done.stdout, re.M)
+    assert re.search("^node2 +done .*\n(.*\n)*kube-proxy is .*restored on all", done.stdout, re.M)
 
 
 def test_a_failure_in_always_after_batch_stops_the_run_and_undoes_nothing(cluster, play):

@@ -1,12 +1,13 @@
 """What a run prints. The replacement and kubelet are stand-ins."""
 
+import json
 import re
 import subprocess
 
 import pytest
 
-from lab import tools
-from lab.runs import REMOVE, SWITCH
+from lab import dataplane, tools
+from lab.runs import REMOVE, RESTORE, SWITCH
 
 AUDIT = "unproxy.kube.audit"
 QUIET = {"ANSIBLE_DISPLAY_OK_HOSTS": "false", "ANSIBLE_DISPLAY_SKIPPED_HOSTS": "false"}
@@ -48,10 +49,43 @@ def test_a_check_names_the_node_of_each_warning_and_diff(cluster, core):
     assert "0" not in re.findall(r"changed=(\d+)", said)
 
 
-def test_a_switch_fits_on_a_page(cluster):
+def test_a_switch_fits_on_a_page_and_says_how_to_go_back(cluster):
     said = quietly(cluster, SWITCH, unproxy_mode="nftables")
     assert len([line for line in said.splitlines() if line.strip()]) <= 50, said
     assert not re.search("none|chains|hooks", said)
+    assert "kube-proxy is now in nftables mode. Before, it was in iptables mode.\n" in said
+    assert f"To go back: ansible-playbook {SWITCH} -e unproxy_mode=iptables\n" in said
+
+
+def test_a_restore_verifies_as_much_after_an_outage_as_otherwise(cluster, play, tmp_path):
+    cluster.install_replacement()
+    report = tmp_path / "report.json"
+    said = play(REMOVE, "--limit=node2,node3", unproxy_serial=2)
+    assert "Not in this run: node1." in said
+    assert f"To go back: ansible-playbook {RESTORE}\n" in said
+    dataplane.damage(cluster.nodes[1])
+    said = play(RESTORE, "--limit=node2,node3", unproxy_report=str(report))
+    nodes = json.loads(report.read_text())["nodes"]
+    cut_off, served = (
+        sorted((it["from"], it["service"], it["kind"]) for it in node["verified"])
+        for node in nodes.values()
+    )
+    assert cut_off == served
+    assert {it[0] for it in cut_off} == {"host", "peer", "pod"}
+    assert f"To go back: ansible-playbook {REMOVE} --limit node2,node3\n" in said
+
+
+def test_a_restore_after_an_outage_fails_a_node_whose_pods_stay_cut_off(cluster, play):
+    cluster.install_replacement()
+    node = cluster.nodes[1]
+    play(REMOVE, "--limit=node2")
+    dataplane.damage(node)
+    node.run("nft", "table ip wall { chain on { type filter hook forward priority 0; drop; }; }")
+    try:
+        said = play(RESTORE, "--limit=node2", fails=True, unproxy_probe_attempts=1)
+    finally:
+        node.run("nft", "delete table ip wall")
+    assert "node2: From a pod, DNS answers on no node" in said
 
 
 def test_the_audit_names_the_cluster_and_the_steps_that_remain(cluster, play):

@@ -176,7 +176,7 @@ def test_a_removal_that_0_1_left_half_done(start, cluster, play, playbook):
     said = play(playbook)
     assert marks(cluster) == {}
     if playbook == REMOVE:
-        assert "Batch 1 of 3: node2\n" in said
+        assert "one node each: node2, node3, node1\n" in said
         assert objects(cluster).keys() == {KUBEADM_CONFIG}
     else:
         assert (objects(cluster), len(pod_uids(cluster))) == (start.objects, 3)

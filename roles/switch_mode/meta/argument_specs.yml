@@ -167,6 +167,12 @@ argument_specs:
         description: Seconds that a drain may take, such as for a disruption budget.
         type: int
         default: 360
+      unproxy_move_felix:
+        description:
+          - In a switch to or from nftables mode, move Calico's Felix to the same backend.
+          - With C(nftablesMode) set to C(Auto), Felix moves by itself whatever this says.
+        type: bool
+        default: true
       unproxy_exclude_cidrs:
         description: IPVS services, addresses and flows in these ranges always stay.
         type: list

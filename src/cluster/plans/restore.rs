@@ -204,7 +204,7 @@ pub fn plan(
             "in the cluster, but its DaemonSet selects none of {}",
             some_of(chosen_names)
         ),
-        true => "in the cluster, with no node kept from it".into(),
+        true => "restored on all of its nodes".into(),
         false => format!(
             "on {}; still off {}",
             some_of(chosen_names),

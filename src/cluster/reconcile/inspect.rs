@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::procedure::{Procedure, Words};
 use super::{Member, Reconciler, Refusals, audit};
 use crate::cluster::snapshot::Snapshot;
+use crate::proxy_config::ProxyConfig;
 use crate::rollout::comparison::{Candidate, Served};
 use crate::rollout::lifecycle::{Event, State};
 use crate::rollout::operation::Operation;
@@ -26,6 +27,27 @@ impl Procedure for Inspection {
             done: String::new(),
             command: command.into(),
         }
+    }
+}
+
+impl Member {
+    /// Its probes in that task, beside those of the other nodes.
+    pub fn compare(
+        &self,
+        task: NodeTask,
+        served: &Served,
+        run: &Run,
+        config: Option<&ProxyConfig>,
+    ) -> verdict::Verdict {
+        let spec = &self.host.spec;
+        let mut left_out = spec.addresses.clone();
+        left_out.retain(|own| config.is_some_and(|known| !known.has_node_ports_on(*own)));
+        served.judge(Candidate {
+            seen: self.seen(task),
+            sample: &run.samples[spec.sample],
+            addresses: &spec.addresses,
+            without_node_ports: &left_out,
+        })
     }
 }
 
@@ -101,22 +123,9 @@ impl Reconciler<'_> {
         let tried = all().flat_map(|it| it.outcomes()).map(|it| &it.probe);
         let dead = served.dead_everywhere(tried).into_iter();
         let mut problems = Vec::from_iter(dead.map(|it| format!("{it} answers on no node.")));
-        let config = cluster.proxy_config().unwrap_or_default();
-        let config = config.filter(|_| cluster.daemon_set().is_some());
+        let config = cluster.config_in_force();
         for member in self.members.in_state_mut(State::Unchanged) {
-            let spec = &member.host.spec;
-            let mut left_out = spec.addresses.clone();
-            left_out.retain(|own| {
-                config
-                    .as_ref()
-                    .is_some_and(|known| !known.has_node_ports_on(*own))
-            });
-            let mut verdict = served.judge(Candidate {
-                seen: member.seen(NodeTask::Check),
-                sample: &self.run.samples[spec.sample],
-                addresses: &spec.addresses,
-                without_node_ports: &left_out,
-            });
+            let mut verdict = member.compare(NodeTask::Check, &served, &self.run, config.as_ref());
             if let refusals @ [_, ..] = &member.host.spec.status.checks.refusals[..] {
                 verdict = verdict::Verdict {
                     problems: refusals.iter().map(ToString::to_string).collect(),

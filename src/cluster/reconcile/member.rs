@@ -29,7 +29,7 @@ impl Member {
         let spec = &self.host.spec;
         let probes = match spec.tasks.first() {
             None => &[][..],
-            Some(NodeTask::After) => &spec.verify.probes,
+            Some(NodeTask::After) => &verdict::to_try(run, spec, &self.settings),
             Some(_) => &self.probes(run),
         };
         let has_clients = spec.status.traffic.before.is_some_and(|it| it.answered > 0);

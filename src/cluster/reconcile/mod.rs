@@ -14,9 +14,11 @@ mod member;
 mod members;
 pub mod module;
 mod procedure;
+mod recovery;
 mod refusals;
 mod remove;
 mod restore;
+mod retrospect;
 mod schedule;
 #[cfg(test)]
 mod simulation;

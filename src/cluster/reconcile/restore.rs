@@ -105,7 +105,7 @@ impl Procedure for Restoration {
         };
         plan.pending = &(&plan.pending | &self.pending(view)?) - &names(&absent);
         plan.outcome = match plan.pending.is_empty() {
-            true => "in the cluster, with no node kept from it".into(),
+            true => "restored on all of its nodes".into(),
             false => format!("still off {}", some_of(&plan.pending)),
         };
         Ok(plan)

@@ -206,8 +206,8 @@ impl<'a> Worker<'a> {
     }
 
     pub(super) fn verify(&mut self) -> Result<()> {
-        let probes = &self.host.spec.verify.probes;
-        self.result.probed = self.probe(probes, self.settings.attempts, self.earlier_pod())?;
+        let probes = verdict::to_try(self.run, &self.host.spec, &self.settings);
+        self.result.probed = self.probe(&probes, self.settings.attempts, self.earlier_pod())?;
         Ok(())
     }
 

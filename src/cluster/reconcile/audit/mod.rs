@@ -116,12 +116,10 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
         nodes: cluster.nodes().count(),
         ..cluster_info(server)?
     };
-    let config = cluster.proxy_config().unwrap_or_default();
-    let config = config.filter(|_| cluster.daemon_set().is_some());
     Ok(Reply {
         heading: messages::cluster(&info),
         cluster: info,
-        mode: config.map(|it| cluster.mode_of(&it)),
+        mode: cluster.config_in_force().map(|it| cluster.mode_of(&it)),
         checks: obstacles::by_change(&cluster, &audited),
         other_nodes: obstacles::other_nodes(&cluster, &audited),
         disagreements: inventory::disagreements(&cluster, of_kubespray),

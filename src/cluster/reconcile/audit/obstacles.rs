@@ -11,7 +11,8 @@ use crate::cluster::plans::{self, Names, Request};
 use crate::cluster::preflight::{self, Dependants};
 use crate::cluster::snapshot::Snapshot;
 use crate::ownership::Mode;
-use crate::rollout::kubespray::Inventory;
+use crate::rollout::gapless;
+use crate::rollout::kubespray::{Inventory, Lacking};
 use crate::rollout::plugin::Traits;
 
 /// A host, as the Node that it has proved to be.
@@ -86,11 +87,13 @@ fn of_removal(cluster: &Snapshot, hosts: &[Audited]) -> Result<Findings> {
     let nodes = Vec::from_iter(hosts.iter().map(|it| it.node));
     replacement::check_rollback(cluster, &nodes, &mut plan.findings);
     preflight::removal(cluster, &dependants, &[], &mut plan);
+    let mut lacking = Lacking::default();
     for host in hosts {
         if let Some(inventory) = host.inventory {
-            inventory.check_removal(&host.plugin, &mut plan.findings);
+            inventory.check_removal(&host.plugin, &mut lacking);
         }
     }
+    plan.findings.extend(lacking.findings);
     Ok(plan.findings)
 }
 
@@ -104,10 +107,19 @@ fn of_switch(cluster: &Snapshot, hosts: &[Audited], mode: Mode) -> Result<Findin
     let mut plan = plans::switch::plan(cluster, &whole_cluster(), mode)?;
     if let Some(switch) = Switch::to(mode, cluster, &mut Findings::default())? {
         preflight::switch(cluster, &switch, &mut plan);
-        switch.check_gap(&mut plan.findings);
+        match gapless::next_mode(switch.own_mode, None, mode, cluster.proxy_minor()) {
+            first if first == mode => switch.check_gap(&mut plan.findings),
+            first => {
+                switch.check_hiding(switch.own_mode, mode, &mut plan.findings);
+                let note = format!("on this release the switch goes by way of {first} mode");
+                plan.findings.warn(note);
+            }
+        }
     }
+    let mut lacking = Lacking::default();
     for inventory in hosts.iter().filter_map(|it| it.inventory) {
-        inventory.check_switch(mode, &mut plan.findings);
+        inventory.check_switch(mode, &mut lacking);
     }
+    plan.findings.extend(lacking.findings);
     Ok(plan.findings)
 }

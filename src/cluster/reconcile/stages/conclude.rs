@@ -45,6 +45,7 @@ impl Reconciler<'_> {
     pub(super) fn settle_batch(&mut self, cluster: &Snapshot, stage: Stage) -> Result<bool> {
         let batch = some_of(self.members.hosts_in(State::Changing).map(|it| &it.name));
         let moved = self.drop_what_is_not_ours(cluster);
+        self.judge_recovery(cluster);
         self.judge(State::Changing);
         let is_last = stage != Stage::Verify;
         for member in self.members.in_state_mut(State::Changing) {

@@ -58,6 +58,9 @@ impl Reconciler<'_> {
             plan.pending.extend(of_felix);
         }
         self.sum_up(if changes { "is now" } else { "is" }, &plan, &left_out);
+        if changes || self.run.hosts_done > 0 {
+            self.look_back(&cluster);
+        }
         self.fail_for(&left_out);
         self.end(&cluster)
     }

@@ -55,6 +55,7 @@ impl Reconciler<'_> {
         if checked.drops_overrides {
             self.run.overrides = Default::default();
         }
+        self.note_what_was_before(cluster);
         self.announce();
         if self.run.operation.only_looks() {
             return self.inspect(cluster);
@@ -84,10 +85,7 @@ impl Reconciler<'_> {
         }
         let batches = self.batches();
         if self.call.batching == Batching::Planned {
-            let line = |(number, hosts): (_, &Vec<String>)| {
-                format!("Batch {number} of {}: {}", batches.len(), hosts.join(", "))
-            };
-            self.reply.progress.extend((1..).zip(&batches).map(line));
+            self.reply.progress.extend(messages::batches(&batches));
             self.reply.progress.extend(checked.afterwards);
             let second = |mode| format!("Second part: the same batches once more, to {mode} mode");
             self.reply.progress.extend(self.run.final_mode.map(second));
@@ -214,6 +212,9 @@ impl Reconciler<'_> {
         let changes = whole.changes_anything();
         let left_out = self.left_out(cluster)?;
         self.sum_up(if changes { "would be" } else { "is" }, whole, &left_out);
+        if changes {
+            self.look_back(cluster);
+        }
         let half_done = half_done(cluster);
         let lines = &mut self.run.outcome.messages;
         lines.extend((!half_done.is_empty()).then(|| messages::interrupted(&half_done).problem));
