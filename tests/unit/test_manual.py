@@ -43,6 +43,13 @@ def test_the_first_page_lists_the_others(pages):
     assert [path for path in paths if f"({path})" not in index.read_text()] == []
 
 
+def test_every_page_that_the_source_names_exists():
+    files = [*source_files(), *(ROOT / "tests").rglob("*.py"), ROOT / "Makefile"]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_the_operators_pages_stay_short():
     assert len(operators_manual().split()) <= MOST_WORDS
 
