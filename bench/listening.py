@@ -6,6 +6,7 @@ So each connection is counted in every place that can count it.
 
 import argparse
 import json
+import math
 import socket
 import statistics
 import struct
@@ -18,9 +19,11 @@ from lab import hosts, tools
 from lab.api import socket_on, within
 
 CLIENT, SERVER, PORT = "10.244.1.2", "10.244.2.2", 8080
-ROUNDS, EACH_ROUND = 60, 2000
+ROUNDS, EACH_ROUND = 400, 500
 FIRST_STRANGER = int.from_bytes(socket.inet_aton("100.64.0.1"), "big")
 RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+# With CONFIG_IRQ_TIME_ACCOUNTING a thread's CPU time lacks the forwarding. Go by wall time there.
+CLOCKS = {"CPU time": time.thread_time, "wall time": time.perf_counter}
 
 NODE = """
 ip link add client up type veth peer eth0 netns "$1"; ip address add 10.244.1.1/24 dev client
@@ -64,32 +67,38 @@ def task(node: hosts.Host, name: str, spec: dict[str, Any]) -> tuple[dict[str, A
     return found, int(done.stderr.split()[-1]) / 1024
 
 
-def seconds_for_a_round(listener: socket.socket, services: int) -> float:
-    start = time.perf_counter()
+def time_a_round(listener: socket.socket, services: int) -> dict[str, float]:
+    """The kernel takes each packet through the node on this thread, so its CPU time has all of it."""
+    start = {name: clock() for name, clock in CLOCKS.items()}
     for number in range(EACH_ROUND):
         with socket.socket() as near:
             near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             near.connect((service(number % min(services, 100)), 80))
             far, _ = listener.accept()
         far.close()
-    return time.perf_counter() - start
+    return {name: clock() - start[name] for name, clock in CLOCKS.items()}
 
 
 def compare_rates(node: hosts.Host, client: hosts.Host, server: hosts.Host, services: int) -> None:
-    """In turns, so that whatever else the machine does meets both alike."""
-    times: dict[str, list[float]] = {"flags dormant;": [], "": []}
+    """In short turns, so that whatever else the machine does meets both alike."""
+    rounds: dict[str, list[dict[str, float]]] = {"flags dormant;": [], "": []}
     with socket_on(server) as listener:
         listener.bind((SERVER, PORT))
         listener.listen()
         for turn in range(ROUNDS):
-            for flags, taken in sorted(times.items(), reverse=turn % 2 == 1):
+            for flags, taken in sorted(rounds.items(), reverse=turn % 2 == 1):
                 node.run("nft", f"add table ip unproxy-traffic {{ {flags} }}")
-                taken.append(within(client, lambda: seconds_for_a_round(listener, services)))
-    without, listening = times.values()
-    ratio = statistics.median(a / b for a, b in zip(without, listening, strict=True))
-    rates = [EACH_ROUND / statistics.median(it) for it in (without, listening)]
-    print(f"new connections a second: {rates[0]:,.0f} without, {rates[1]:,.0f} while listening")
-    print(f"listening costs {1 - ratio:.1%}, by the median of {ROUNDS} pairs of rounds")
+                taken.append(within(client, lambda: time_a_round(listener, services)))
+    for clock in CLOCKS:
+        without, listening = ([it[clock] for it in taken] for taken in rounds.values())
+        costs = sorted(1 - a / b for a, b in zip(without, listening, strict=True))
+        low, high = (costs[ROUNDS // 2 + side * math.isqrt(ROUNDS)] for side in (-1, 1))
+        rate = EACH_ROUND / statistics.median(without)
+        print(
+            f"by {clock}, listening costs {statistics.median(costs):.1%} of {rate:,.0f} new "
+            f"connections a second (the median of {ROUNDS} pairs; {low:.1%} to {high:.1%} with "
+            "95% confidence)"
+        )
 
 
 def send_strangers(client: hosts.Host, count: int, services: int) -> None:

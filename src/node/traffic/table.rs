@@ -7,13 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::unistd::{SysconfVar, sysconf};
 
-use crate::kernel::ip_at;
 use crate::kernel::nftables::Ruleset;
 use crate::kernel::own_table::Field::{self, *};
 use crate::kernel::own_table::Test::{
-    Assured, Continues, First, HopLimitNear, NotIn, NotSynAck, State, Tcp, Unbound,
+    Assured, Continues, First, HopLimitNear, In, NotIn, NotSynAck, State, Tcp, Unbound,
 };
 use crate::kernel::own_table::{self, Action, Chain, Hook, Key, Set, Table, Test, state};
+use crate::kernel::{ip_at, modules};
 use crate::model::{Family, Frontend, Portal};
 use crate::node::other_nat::AHEAD_OF_KUBE_PROXY;
 use crate::node::probe::HOP_LIMIT;
@@ -24,6 +24,8 @@ use crate::rollout::traffic::{Heard, Source, Tally};
 pub const NAME: &str = "unproxy-traffic";
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// From this Linux on, a lookup updates the counter of the element that it finds.
+const LOOKUPS_COUNT: (u32, u32) = (5, 7);
 const AFTER_CONNTRACK: i32 = -199;
 /// But ahead of the rule for the UDP sockets that a purge has kept.
 const AFTER_OTHERS_NAT: i32 = 199;
@@ -137,25 +139,23 @@ fn room() -> Result<u32> {
 }
 
 fn table(family: Family, services: Vec<Key>, room: u32) -> Table {
-    let rules = |passed_over: &[&[Test]], condition: &[Test], sets: &[Set]| {
-        let returns = passed_over.iter().map(|it| (it.to_vec(), Action::Return));
+    let rules = |passed_over: &[&[Test]], service, condition: &[Test], sets: &[Set]| {
+        let mut returns = Vec::from_iter(passed_over.iter().map(|it| it.to_vec()));
+        // Finding a key counts the packet too, so a client that is listed needs only this lookup.
+        if modules::is_at_least(LOOKUPS_COUNT) {
+            returns.push([condition, &[In(sets[0])]].concat());
+        }
+        returns.push(vec![NotIn(set(SERVICES.name, service))]);
+        let returns = returns.into_iter().map(|it| (it, Action::Return));
         let count = |&set| (condition.to_vec(), Action::Count { set, room });
         Vec::from_iter(returns.chain(sets.iter().map(count)))
     };
-    let (elsewhere, midstream, probe): (&[_], &[_], &[_]) = (
-        &[NotIn(SERVICES)],
-        &[Tcp, Continues],
-        &[HopLimitNear(HOP_LIMIT)],
-    );
+    let (midstream, probe): (&[_], &[_]) = (&[Tcp, Continues], &[HopLimitNear(HOP_LIMIT)]);
     // The first rule of each chain ends it for nearly all packets.
-    let opened = rules(
-        &[&[State(state::ESTABLISHED)], elsewhere, midstream, probe],
-        &[First],
-        OPENED,
-    );
-    let in_nat = |sets| rules(&[elsewhere, midstream, probe], &[Unbound], sets);
-    let from_elsewhere = NotIn(set(SERVICES.name, FROM_SERVICE));
-    let no_answers: [&[_]; 3] = [&[Assured], &[Tcp, NotSynAck], &[from_elsewhere]];
+    let not_opening = [&[State(state::ESTABLISHED)], midstream, probe];
+    let opened = rules(&not_opening, TO_SERVICE, &[First], OPENED);
+    let in_nat = |sets| rules(&[midstream, probe], TO_SERVICE, &[Unbound], sets);
+    let answers = rules(&[&[Assured], &[Tcp, NotSynAck]], FROM_SERVICE, &[], ANSWERS);
     let (early, late) = (
         [Hook::Prerouting, Hook::Output],
         [Hook::Input, Hook::Postrouting],
@@ -164,7 +164,7 @@ fn table(family: Family, services: Vec<Key>, room: u32) -> Table {
         (early, AFTER_CONNTRACK, opened),
         (early, AHEAD_OF_KUBE_PROXY, in_nat(REACHED)),
         (early, AFTER_OTHERS_NAT, in_nat(UNTRANSLATED)),
-        (late, LAST, rules(&no_answers, &[], ANSWERS)),
+        (late, LAST, answers),
     ];
     let chains = places.into_iter().flat_map(|(hooks, priority, rules)| {
         hooks.map(|hook| Chain {
