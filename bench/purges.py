@@ -12,7 +12,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -23,12 +23,19 @@ from lab import hosts, nodes, tools
 
 OURS = "unproxy"
 PURGE = "{ipvs_purge} --diff >/run/ipvs.json && {netfilter_purge} --diff >/run/netfilter.json"
-# As `remove` does it on a node: detach, purge and look again. There is nothing to probe.
 BOOT = {"boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip()}
-AFTER = {"machine": BOOT, "change": "remove", "verify": {"purge": "due"}}
-HOST = {"settings": {"variables": {"unproxy_node_name": "node"}}, "spec": AFTER}
-ROLLOUT_CALL = {"call": {"task": "after", "run": {"operation": "remove"}, "hosts": [HOST]}}
-ROLLOUT = "{rollout_node} /run/call >/run/rollout.json"
+SPEC = {"machine": BOOT, "change": "remove", "verify": {"purge": "due"}}
+HOST = {
+    "settings": {"variables": {"unproxy_node_name": "node"}},
+    "spec": SPEC | {"status": {"state": "changing"}},
+    "results": {"before": {"traffic": {"is_listening": True}}},
+}
+CALL = {"run": {"operation": "remove", "batches_follow": True}, "hosts": [HOST]}
+# Two tasks of `remove` on a node. The first begins to listen. The second detaches, compares the real
+# connections, purges and looks again. There is nothing to probe.
+CHECKS = "{rollout_node} /run/check >/run/check.json"
+ROLLOUT = "{rollout_node} /run/after >/run/after.json"
+LOOKS = {"--check": PURGE.replace("--diff", "--check --diff"), "checks": CHECKS}
 GREP = "iptables-save | grep -v KUBE | iptables-restore"
 NFT_PEERS = {"grep": GREP, "drop": "nft flush ruleset"}
 LEGACY_PEERS = {"grep": GREP, "drop": r"printf '*nat\nCOMMIT\n' | iptables-restore"}
@@ -43,7 +50,13 @@ echo "$start $EPOCHREALTIME $(tail -n 1 /run/memory)"
 """
 LEFT = """
 { /run/bin/iptables-save; nft list tables; ipset -n list; ip link; cat /proc/net/ip_vs; \
-  conntrack -L; } 2>/dev/null | grep -ciE 'kube|^udp' || true
+  conntrack -L; } 2>/dev/null | grep -ciE 'kube|^udp.* sport=40000 ' || true
+"""
+UDP_SOCKET = """
+ip link add uplink up type bridge; ip address add 192.0.2.2/24 dev uplink
+ip route add default via 192.0.2.1
+exec 3<>/dev/udp/10.96.0.1/53; echo >&3
+sleep infinity >/dev/null 2>&1 &
 """
 
 
@@ -57,6 +70,8 @@ class Case:
     runs: int = 3
     needs_ipvs: bool = False
     ours: str = PURGE
+    earlier: dict[str, str] = field(default_factory=dict)
+    """What runs ahead of ours, on the same host. It is shown as a peer."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +104,10 @@ def with_stale_chain(count: int, endpoints: int) -> dict[str, str]:
     return iptables_mode(count, endpoints) | {"iptables-restore -n": stale}
 
 
+def with_udp_socket(state: Callable[[int, int], dict[str, str]], *shape: int) -> dict[str, str]:
+    return state(*shape) | {"bash -e": UDP_SOCKET}
+
+
 def beside_kubelet() -> dict[str, str]:
     return nftables_mode(10_000) | {"iptables-restore": states.restore_input("nat", ["OTHER"], [])}
 
@@ -102,8 +121,13 @@ def all_cases() -> dict[str, Case]:
         cases[f"legacy-{size}"] = case(partial(iptables_mode, *shape), LEGACY_PEERS, "legacy")
         cases[f"nftables-{size}"] = case(partial(nftables_mode, *shape), drop)
     ipvs_drop = {"drop": "ipvsadm --clear; ip link delete kube-ipvs0; ipset destroy"}
+    removal = partial(Case, peers=drop, ours=ROLLOUT, earlier={"checks": CHECKS})
+    looks = partial(Case, peers={}, runs=1, earlier=LOOKS)
     return cases | {
-        "nft-10000-detach": Case(partial(iptables_mode, 10_000, 5), drop, ours=ROLLOUT),
+        "nft-10000-detach": removal(partial(iptables_mode, 10_000, 5)),
+        "nft-10000-detach-udp": removal(partial(with_udp_socket, iptables_mode, 10_000, 5)),
+        "nft-5000x50-looks": looks(partial(with_udp_socket, iptables_mode, 5000, 50)),
+        "nft-5000x50-stale-looks": looks(partial(with_udp_socket, with_stale_chain, 5000, 50)),
         "nft-10000-stale": Case(partial(with_stale_chain, 10_000, 5), drop),
         "nft-5000x50-stale": Case(partial(with_stale_chain, 5000, 50), drop, runs=1),
         "nftables-10000-mixed": Case(beside_kubelet, drop),
@@ -116,33 +140,44 @@ def all_cases() -> dict[str, Case]:
     }
 
 
-def measure(case: Case, inputs: dict[str, str], command: str, is_ours: bool) -> Run:
+def measure(case: Case, inputs: dict[str, str], commands: dict[str, str]) -> dict[str, Run]:
+    """One after the other, on a new host."""
     with hosts.Lab() as lab:
         host = lab.add("node")
         nodes.use_backend(host, case.backend)
         for program, text in inputs.items():
             host.run("sh", "-c", f"PATH=/run/bin:$PATH {program}", input=text, timeout=3000)
-        host.write("/run/call", json.dumps(ROLLOUT_CALL))
-        repeated = "\n".join([command] * case.repeats)
-        timed = host.run("bash", "-ec", TIME, "bash", repeated, timeout=3000)
-        start, end, kibibytes, user, system = map(float, timed.stdout.split())
-        results = host.sh("cat /run/*.json").splitlines() if is_ours else []
-        if is_ours and (any("failed" in json.loads(it) for it in results) or int(host.sh(LEFT))):
-            sys.exit(f"the purge left something: {results}")
-        largest_result = max(map(len, results), default=0)
-        seconds, cpu_seconds = (end - start) / case.repeats, (user + system) / case.repeats
-        return Run(seconds, cpu_seconds, kibibytes / 1024, largest_result)
+        for task in ("check", "after"):
+            host.write(f"/run/{task}", json.dumps({"call": CALL | {"task": task}}))
+        runs = {tool: time_on(host, it, case.repeats) for tool, it in commands.items()}
+        if OURS in commands and int(host.sh(LEFT)):
+            sys.exit("the purge left something")
+        return runs
+
+
+def time_on(host: hosts.Host, command: str, repeats: int) -> Run:
+    timed = host.run("bash", "-ec", TIME, "bash", "\n".join([command] * repeats), timeout=3000)
+    start, end, kibibytes, user, system = map(float, timed.stdout.split())
+    results = host.sh("cat /run/*.json 2>/dev/null || true; rm -f /run/*.json").splitlines()
+    for result in map(json.loads, results):
+        found = result.get("found", [])
+        if "failed" in result or any(it["error"] or it["traffic"]["obstacle"] for it in found):
+            sys.exit(f"a module failed: {result}")
+    largest_result = max(map(len, results), default=0)
+    return Run((end - start) / repeats, (user + system) / repeats, kibibytes / 1024, largest_result)
 
 
 def compare(name: str, case: Case, runs: int, with_cleanup: bool) -> None:
     modules = ("ipvs_purge", "netfilter_purge", "rollout_node")
     binaries = {it: quote(str(tools.binary(it))) for it in modules}
-    commands = {OURS: case.ours.format(**binaries), **case.peers}
+    own = {tool: it.format(**binaries) for tool, it in (case.earlier | {OURS: case.ours}).items()}
+    peers = dict(case.peers)
     if with_cleanup:
-        commands["cleanup"] = f"{quote(str(tools.kubernetes('kube-proxy')))} --cleanup"
-    inputs = case.inputs()
+        peers["cleanup"] = f"{quote(str(tools.kubernetes('kube-proxy')))} --cleanup"
+    inputs, commands = case.inputs(), own | peers
+    each_host = [own, *({tool: command} for tool, command in peers.items())]
     rounds = [
-        {tool: measure(case, inputs, command, tool == OURS) for tool, command in commands.items()}
+        {tool: run for it in each_host for tool, run in measure(case, inputs, it).items()}
         for _ in range(runs)
     ]
     seconds = {tool: statistics.median(it[tool].seconds for it in rounds) for tool in commands}

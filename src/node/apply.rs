@@ -35,6 +35,7 @@ pub fn rules(
         node,
         ruleset,
         legacy,
+        ..
     } = seen;
     if plan.close_localnet {
         sysctl::write(catalog::ROUTE_LOCALNET, "0")?;

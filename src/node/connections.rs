@@ -3,11 +3,10 @@
 use anyhow::Result;
 
 use super::carry::{Carry, TooMany, not_kept};
-use super::observe::look;
+use super::observe::look_at_entrances;
 use super::purge::Options;
 use super::retry::while_busy;
 use crate::ansible::Report;
-use crate::ownership::plan::Scope;
 use crate::ownership::summary::Connections;
 use crate::rollout::check::{Check, Findings};
 
@@ -25,7 +24,7 @@ pub fn forecast(options: &Options) -> Result<Forecast> {
     let (mut carry, mut notes, plan) = while_busy(options.patience, || {
         let mut carry = Carry::new(options);
         let mut notes = Report::default();
-        let (mut seen, plan) = look(&options.policy, Scope::Both)?;
+        let (mut seen, plan) = look_at_entrances(&options.policy)?;
         carry.keep_translated(&mut seen, &plan, &mut notes)?;
         Ok((carry, notes, plan))
     })?;

@@ -2,17 +2,14 @@
 
 use anyhow::Result;
 
-use crate::kernel::modules;
-use crate::kernel::nftables::{Hints, Interest, Ruleset};
+use crate::kernel::nftables::{Hints, Interest, Ruleset, is_worth_walking};
 use crate::model::{Chain, Table};
 use crate::ownership::catalog;
 
-/// Below this many chains in a family, the kernel's listing is as quick as a walk.
-const FEWEST_TO_WALK: usize = 30_000;
-
 /// Which chains of a large table must be found.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Wanted {
+    #[default]
     All,
     Reachable,
     /// Those that packets pass before they reach a Service's own.
@@ -22,8 +19,7 @@ pub enum Wanted {
 /// Fills in the chains, without their rules, of tables of one family.
 pub fn find(ruleset: &mut Ruleset, tables: &mut [Table], wanted: Wanted) -> Result<()> {
     let objects = tables.first().map_or(0, |it| ruleset.objects_beside(it));
-    // Older kernels pass all chains to find one chain's rules.
-    if objects < FEWEST_TO_WALK || !modules::is_at_least((5, 0)) {
+    if !is_worth_walking(objects) {
         return ruleset.read_chains(tables, None);
     }
     let known = catalog::CHAINS.iter().chain(catalog::KUBELET_CHAINS);

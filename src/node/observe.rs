@@ -23,6 +23,50 @@ pub struct Observation {
     pub ruleset: Option<Ruleset>,
     /// In step with the first of the node's tables.
     pub legacy: Vec<LegacyTable>,
+    needs: Needs,
+}
+
+/// The nftables part of an observation, which a later look with the same policy can take over.
+pub struct NftPart {
+    ruleset: Ruleset,
+    tables: Vec<Table>,
+    native_tables: Vec<NativeTable>,
+    needs: Needs,
+}
+
+/// What decides, besides the policy, how much of the tables is read.
+#[derive(Default, PartialEq)]
+struct Needs {
+    set_names: SetNames,
+    mark_users: Vec<String>,
+    /// A rule in any table may be what uses one of kube-proxy's sets or counters.
+    every_table: bool,
+    firewalls: bool,
+    cluster_ips: bool,
+    chains: Wanted,
+}
+
+impl Observation {
+    pub fn into_nft_part(mut self) -> Option<NftPart> {
+        Some(NftPart {
+            ruleset: self.ruleset?,
+            tables: self.node.tables.split_off(self.legacy.len()),
+            native_tables: self.node.native_tables,
+            needs: self.needs,
+        })
+    }
+}
+
+impl NftPart {
+    /// `None` if it no longer holds. Then it adds nothing to the node.
+    fn add_to(mut self, node: &mut Node, needs: &Needs) -> Option<Ruleset> {
+        self.ruleset.overlook_own_writes();
+        (self.needs == *needs && self.ruleset.ensure_unchanged().is_ok()).then(|| {
+            node.tables.extend(self.tables);
+            node.native_tables = self.native_tables;
+            self.ruleset
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,31 +81,55 @@ enum Depth {
 /// Rules that were just deleted hold their sets for a moment more, so
 /// references that nothing explains get a second to go away.
 pub fn look(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
-    look_until_settled(policy, scope, Depth::Whole)
+    look_until_settled(policy, scope, Depth::Whole, None)
 }
 
 /// May miss the chains of a large table that nothing jumps to, and then plans only a part of the
 /// work. The kernel refuses that plan if one of those chains uses what it deletes.
-pub fn look_quickly(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
-    look_in_part(policy, scope, Wanted::Reachable)
+pub fn look_quickly(
+    policy: &Policy,
+    scope: Scope,
+    earlier: Option<NftPart>,
+) -> Result<(Observation, Plan)> {
+    look_until_settled(policy, scope, in_part(policy, Wanted::Reachable), earlier)
 }
 
-/// Its plan tells what to detach, and must not be carried out.
+/// As `look_quickly`, with the plan for the whole work. That tells what to detach, and must not be
+/// carried out.
+pub fn look_ahead(policy: &Policy, earlier: Option<NftPart>) -> Result<(Observation, Plan)> {
+    let (mut seen, mut plan) = look_quickly(policy, Scope::Both, earlier)?;
+    if plan.is_partial {
+        let tables = seen.node.tables.iter_mut();
+        let were_partial = Vec::from_iter(tables.map(|it| std::mem::take(&mut it.is_partial)));
+        plan = Plan::new(&seen.node, policy, Scope::Both);
+        for (table, is_partial) in seen.node.tables.iter_mut().zip(were_partial) {
+            table.is_partial = is_partial;
+        }
+    }
+    Ok((seen, plan))
+}
+
+/// Finds the Services' addresses, but not every Service's chains. Its plan must not be carried out.
 pub fn look_at_entrances(policy: &Policy) -> Result<(Observation, Plan)> {
-    look_in_part(policy, Scope::Both, Wanted::Entrances)
+    look_until_settled(
+        policy,
+        Scope::Both,
+        in_part(policy, Wanted::Entrances),
+        None,
+    )
 }
 
-fn look_in_part(policy: &Policy, scope: Scope, wanted: Wanted) -> Result<(Observation, Plan)> {
+fn in_part(policy: &Policy, wanted: Wanted) -> Depth {
     // No refusal would guard a rule in a chain that the kept mode shares.
     match policy.keep {
-        None | Some(Mode::Nftables) => look_until_settled(policy, scope, Depth::Part(wanted)),
-        _ => look(policy, scope),
+        None | Some(Mode::Nftables) => Depth::Part(wanted),
+        _ => Depth::Whole,
     }
 }
 
 /// Also reads the firewalls that hold nothing of kube-proxy's.
 pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
-    look_until_settled(policy, Scope::Both, Depth::WithFirewalls)
+    look_until_settled(policy, Scope::Both, Depth::WithFirewalls, None)
 }
 
 /// The network plugins whose devices the node has.
@@ -84,10 +152,15 @@ pub fn has_native_table() -> Result<bool> {
     Ok(tables.iter().flatten().any(is_native))
 }
 
-fn look_until_settled(policy: &Policy, scope: Scope, depth: Depth) -> Result<(Observation, Plan)> {
+fn look_until_settled(
+    policy: &Policy,
+    scope: Scope,
+    depth: Depth,
+    mut earlier: Option<NftPart>,
+) -> Result<(Observation, Plan)> {
     const SECOND: Duration = Duration::from_secs(1);
     let look = || {
-        let seen = observe(policy, scope, depth)?;
+        let seen = observe(policy, scope, depth, earlier.take())?;
         let plan = Plan::new(&seen.node, policy, scope);
         Ok((seen, plan))
     };
@@ -95,7 +168,12 @@ fn look_until_settled(policy: &Policy, scope: Scope, depth: Depth) -> Result<(Ob
     poll(SECOND, SECOND, look, is_final)
 }
 
-fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
+fn observe(
+    policy: &Policy,
+    scope: Scope,
+    depth: Depth,
+    earlier: Option<NftPart>,
+) -> Result<Observation> {
     let links = Links::open()?;
     let mut node = Node {
         sets: ipset::list(sets::needs_members).context("cannot list the ipsets")?,
@@ -120,6 +198,7 @@ fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
             node,
             ruleset: None,
             legacy: Vec::new(),
+            needs: Needs::default(),
         });
     }
 
@@ -137,16 +216,20 @@ fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
         .counters
         .iter()
         .any(|it| it.references > 0 && catalog::COUNTERS.contains(&it.name.as_str()));
-    let reader = Reader {
-        policy,
-        reads_every_table: holds_counter || !set_names.is_empty(),
-        reads_firewalls: depth == Depth::WithFirewalls,
-        wanted: match depth {
+    let needs = Needs {
+        every_table: holds_counter || !set_names.is_empty(),
+        firewalls: depth == Depth::WithFirewalls,
+        cluster_ips: matches!(depth, Depth::WithFirewalls | Depth::Part(Wanted::Entrances)),
+        chains: match depth {
             Depth::Part(wanted) if set_names.is_empty() => wanted,
             _ => Wanted::All,
         },
         set_names,
         mark_users: node.mark_users.clone(),
+    };
+    let reader = Reader {
+        policy,
+        needs: &needs,
     };
     let wants = |backend| policy.only_backend.is_none_or(|only| only == backend);
     let legacy = if wants(Backend::Legacy) {
@@ -155,28 +238,23 @@ fn observe(policy: &Policy, scope: Scope, depth: Depth) -> Result<Observation> {
         Vec::new()
     };
     // Last, since any commit from here on spoils the attempt.
-    let ruleset = if wants(Backend::Nft) {
-        reader
+    let mut ruleset = earlier.and_then(|it| it.add_to(&mut node, &needs));
+    if ruleset.is_none() && wants(Backend::Nft) {
+        ruleset = reader
             .nft(&mut node)
-            .context("cannot read the nftables ruleset")?
-    } else {
-        None
-    };
+            .context("cannot read the nftables ruleset")?;
+    }
     Ok(Observation {
         node,
         ruleset,
         legacy,
+        needs,
     })
 }
 
 struct Reader<'a> {
     policy: &'a Policy,
-    set_names: SetNames,
-    mark_users: Vec<String>,
-    /// A rule in any table may be what uses one of kube-proxy's sets or counters.
-    reads_every_table: bool,
-    reads_firewalls: bool,
-    wanted: Wanted,
+    needs: &'a Needs,
 }
 
 impl Reader<'_> {
@@ -189,7 +267,7 @@ impl Reader<'_> {
             table.chains = source.blob.chains();
             if self.matters(&table) {
                 self.read_rules(&mut table, |_, chain| {
-                    source.blob.rules(chain, &self.set_names)
+                    source.blob.rules(chain, &self.needs.set_names)
                 })
                 .context(failed)?;
             }
@@ -209,7 +287,7 @@ impl Reader<'_> {
             .flat_map(|it| [(it, false), (it, true)])
         {
             let is_wanted = |header: &&TableHeader| {
-                let is_firewall = self.reads_firewalls && !header.is_dormant && !is_native(header);
+                let is_firewall = self.needs.firewalls && !header.is_dormant && !is_native(header);
                 (header.family, header.is_inet) == (family, is_inet)
                     && (is_shared(header.is_inet, &header.name) || is_firewall)
             };
@@ -218,15 +296,15 @@ impl Reader<'_> {
                 ..Table::new(Backend::Nft, family, &header.name)
             };
             let mut tables: Vec<_> = headers.iter().filter(is_wanted).map(table).collect();
-            nft_chains::find(&mut ruleset, &mut tables, self.wanted)?;
+            nft_chains::find(&mut ruleset, &mut tables, self.needs.chains)?;
             for mut table in tables {
                 // Only a deletion must wait for the chains that were not found.
-                table.is_partial &= self.wanted != Wanted::Entrances;
+                table.is_partial &= self.needs.chains != Wanted::Entrances;
                 if is_shared(is_inet, &table.name) {
                     if self.matters(&table) {
                         ruleset.read_maps(&mut table)?;
                         self.read_rules(&mut table, |table, chain| {
-                            ruleset.rules(table, chain, &self.set_names)
+                            ruleset.rules(table, chain, &self.needs.set_names)
                         })?;
                     }
                     node.tables.push(table);
@@ -243,7 +321,7 @@ impl Reader<'_> {
                     found.extend(frontends::of_map_key(header.family, key))
                 })?;
             }
-            if self.reads_firewalls {
+            if self.needs.cluster_ips {
                 ruleset.keys(&header, catalog::NATIVE_CLUSTER_IPS, |key| {
                     cluster_ips.extend(ip_at(header.family, key))
                 })?;
@@ -261,8 +339,8 @@ impl Reader<'_> {
     }
 
     fn matters(&self, table: &Table) -> bool {
-        self.reads_every_table
-            || self.reads_firewalls && table.name != "nat"
+        self.needs.every_table
+            || self.needs.firewalls && table.name != "nat"
             || chains::is_concerned(table, self.policy)
     }
 
@@ -283,8 +361,13 @@ impl Reader<'_> {
                 rules.retain(|it| it.comment != entrances::DETACHED);
                 table.chains[chain].rules = Some(rules);
             }
-            wanted =
-                chains::judge(table, self.policy, &self.mark_users, &mut Notes::default()).unread;
+            wanted = chains::judge(
+                table,
+                self.policy,
+                &self.needs.mark_users,
+                &mut Notes::default(),
+            )
+            .unread;
         }
         Ok(())
     }

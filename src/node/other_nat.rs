@@ -19,7 +19,7 @@ pub struct OtherNat(Vec<Translation>);
 
 impl OtherNat {
     pub fn find() -> Result<Self> {
-        let found = while_busy(PATIENCE, || nat::translations(may_be_a_replacements));
+        let found = while_busy(PATIENCE, || nat::translations(OF_A_REPLACEMENT));
         found.map(Self).context("cannot read the nat rules")
     }
 
@@ -39,17 +39,17 @@ impl OtherNat {
 }
 
 /// Not kube-proxy's own chains, nor ours, nor those that publish a container's port on the host.
-fn may_be_a_replacements(table: &str, chain: &str) -> bool {
-    let is_for_host_ports = table == "cni_hostport"
-        || chain == "DOCKER"
-        || ["CNI-DN-", "KUBE-HP-", "NETAVARK-DN-"]
-            .iter()
-            .any(|prefix| chain.starts_with(prefix));
-    !is_for_host_ports
-        && table != catalog::NATIVE_TABLE
-        && !table.starts_with("unproxy-")
-        && catalog::proxy_chain(table, chain).is_none()
-}
+const OF_A_REPLACEMENT: nat::Wanted = nat::Wanted {
+    table: |table| {
+        !["cni_hostport", catalog::NATIVE_TABLE].contains(&table) && !table.starts_with("unproxy-")
+    },
+    chain: |table, chain| {
+        let mut for_host_ports = ["CNI-DN-", "KUBE-HP-", "NETAVARK-DN-"].iter();
+        chain != "DOCKER"
+            && !for_host_ports.any(|prefix| chain.starts_with(prefix))
+            && catalog::proxy_chain(table, chain).is_none()
+    },
+};
 
 fn may_match(nat: &Translation, portal: Portal, kind: AddressKind) -> bool {
     let Translation { family, rule, .. } = nat;

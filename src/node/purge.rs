@@ -7,11 +7,11 @@ use serde_json::{Map, Value};
 
 use super::carry::Carry;
 use super::flows::Journal;
-use super::observe::{look, look_quickly};
+use super::observe::{NftPart, look, look_quickly};
 use super::options::{self, *};
 use super::retry::while_busy;
 use super::saved::SavedRules;
-use super::{add_notes, apply, describe, detach, explain_privileges, guard, traffic};
+use super::{add_notes, apply, describe, detach, explain_privileges, guard, hold, traffic};
 use crate::ansible::{Args, Kept, Kind, Module, Opt, Report, trace};
 use crate::kernel::Busy;
 use crate::kernel::nftables::InUse;
@@ -166,11 +166,18 @@ impl Options {
 }
 
 /// Runs one purge, unless an earlier one has failed. `report` gets its warnings and its diff.
-pub(super) fn add(sum: &mut PurgeSummary, options: &Options, scope: Scope, report: &mut Report) {
+pub(super) fn add(
+    sum: &mut PurgeSummary,
+    options: &Options,
+    scope: Scope,
+    read: Option<NftPart>,
+    report: &mut Report,
+) {
     if sum.error.is_some() {
         return;
     }
     let (mut purge, mut part) = (Purge::new(options, scope), report.part());
+    purge.read = read;
     sum.error = purge.run(&mut part).err().map(|it| format!("{it:#}"));
     sum.changed |= part.changed;
     for (kind, count) in part.removed.into_iter().flatten() {
@@ -192,8 +199,8 @@ pub fn both(options: &Options, report: &mut Report) -> PurgeSummary {
         error: recover(options, report).err().map(|it| format!("{it:#}")),
         ..PurgeSummary::default()
     };
-    add(&mut outcome, options, Scope::Ipvs, report);
-    add(&mut outcome, options, Scope::Netfilter, report);
+    add(&mut outcome, options, Scope::Ipvs, None, report);
+    add(&mut outcome, options, Scope::Netfilter, None, report);
     outcome
 }
 
@@ -226,6 +233,8 @@ struct Purge<'a> {
     carry: Carry<'a>,
     /// Until the first transaction. The chains that it misses are then few enough to list.
     may_look_quickly: bool,
+    /// What the caller has read, for the first look.
+    read: Option<NftPart>,
     has_seen_connections: bool,
     has_seen_saved_rules: bool,
     /// That of the first plan that was carried out, and of the next if the first was partial.
@@ -244,6 +253,7 @@ impl<'a> Purge<'a> {
             carry: Carry::new(options),
             journal: None,
             may_look_quickly: !options.check_mode && scope == Scope::Netfilter,
+            read: None,
             has_seen_connections: options.policy.only_backend.is_some(),
             has_seen_saved_rules: false,
             diff: Vec::new(),
@@ -263,7 +273,7 @@ impl<'a> Purge<'a> {
     /// That of a run that was killed. A live run's own purges leave it alone.
     fn end_listening(&self, report: &mut Report) -> Result<()> {
         if !self.options.check_mode && self.options.policy.only_backend.is_none() {
-            report.changed |= traffic::stop()?;
+            report.changed |= traffic::stop()? | hold::end()?;
         }
         Ok(())
     }
@@ -380,27 +390,26 @@ impl<'a> Purge<'a> {
         let mut lock = (may_write_legacy && !xtables::table_names()?.is_empty())
             .then(Lock::try_take)
             .and_then(Result::ok);
-        let look = if self.may_look_quickly {
-            look_quickly
-        } else {
-            look
+        let (policy, scope, is_quick) = (&self.options.policy, self.scope, self.may_look_quickly);
+        let look = |earlier| match is_quick {
+            true => look_quickly(policy, scope, earlier),
+            false => look(policy, scope),
         };
-        let (mut seen, mut plan) = look(&self.options.policy, self.scope)?;
-        let leaves_services = self.scope == Scope::Netfilter && plan.awaits_other_purge;
-        let mut is_outdated = false;
+        let (mut seen, mut plan) = look(self.read.take())?;
         if !self.has_seen_connections {
-            is_outdated = self.carry.keep_translated(&mut seen, &plan, report)?;
+            self.carry.keep_translated(&mut seen, &plan, report)?;
             self.has_seen_connections = true;
         }
-        is_outdated |= leaves_services && self.carry.keep_tracking(&seen.node, &plan)?;
-        if is_outdated {
-            drop(seen);
-            (seen, plan) = look(&self.options.policy, self.scope)?;
+        if self.scope == Scope::Netfilter && plan.awaits_other_purge {
+            self.carry.keep_tracking(&seen.node, &plan)?;
+        }
+        if let Some(ruleset) = &mut seen.ruleset {
+            ruleset.overlook_own_writes();
         }
         if may_write_legacy && lock.is_none() && apply::needs_lock(&seen, &plan) {
             drop(seen);
             lock = Some(while_busy(self.options.patience, Lock::try_take)?);
-            (seen, plan) = look(&self.options.policy, self.scope)?;
+            (seen, plan) = look(None)?;
         }
         if !self.has_seen_saved_rules {
             self.has_seen_saved_rules = true;

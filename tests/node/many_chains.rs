@@ -1,8 +1,11 @@
 //! Nodes with so many nft chains that a purge follows their jumps in place of listing them.
 
 use serde_json::{Value, json};
+use unproxy::kernel::nftables::Ruleset;
+use unproxy::kernel::{Busy, nat, own_table};
+use unproxy::model::Family;
 
-use crate::detach::{PATHS, assert_no_path_answers, attached, attempt};
+use crate::detach::{PATHS, assert_no_path_answers, attached, attempt, purged};
 use crate::support::network::{Network, broken};
 use crate::support::traced::{Call, Traced};
 use crate::support::*;
@@ -169,4 +172,74 @@ fn a_large_node_is_detached_as_a_small_one_is() {
     };
     let [large, small] = [true, false].map(detached);
     assert_eq!(large, small);
+}
+
+#[test]
+fn what_was_read_before_the_detach_serves_the_purge_unless_another_program_commits() {
+    let late = format!("ipt -t nat -N LATE; ipt -t nat -A LATE -j {SERVICE}");
+    for meanwhile in ["true", &late] {
+        let [large, small] = [true, false].map(|is_large| {
+            on_new_node("nft", |node| {
+                node.sh(IPTABLES_MODE);
+                node.sh("ipt -t nat -N KUBE-SEP-AAAAAAAAAAAAAAAA");
+                if is_large {
+                    add_ballast(node);
+                }
+                let outcome = purged(attempt(json!({}), || {
+                    node.sh(meanwhile);
+                    Ok(true)
+                }));
+                let left = node.sh("iptables-nft-save | grep -v '^#'");
+                (outcome.removed, left)
+            })
+        });
+        assert_eq!(large.1.contains(SERVICE), meanwhile == late);
+        assert!(!large.1.contains("KUBE-SERVICES") && !large.1.contains("KUBE-SEP-AAAA"));
+        assert_eq!(large, small, "{meanwhile}");
+    }
+}
+
+#[test]
+fn a_ruleset_overlooks_our_own_writes_and_no_others() {
+    on_new_node("nft", |node| {
+        let table = own_table::Table {
+            family: Family::Ip,
+            name: "ours".into(),
+            sets: Vec::new(),
+            chains: Vec::new(),
+        };
+        own_table::write(&table).unwrap();
+        let mut ruleset = Ruleset::open().unwrap().unwrap();
+        let mut write_and_look = || {
+            own_table::write(&table).unwrap();
+            own_table::insert_returns(&[], "commits nothing").unwrap();
+            ruleset.overlook_own_writes();
+            ruleset.ensure_unchanged()
+        };
+        write_and_look().unwrap();
+        node.sh("nft add table ip theirs");
+        assert!(write_and_look().unwrap_err().is::<Busy>());
+    });
+}
+
+#[test]
+fn other_programs_nat_rules_are_found_without_a_listing() {
+    on_new_node("nft", |node| {
+        node.sh("ipt -t nat -N SITE; ipt -t nat -N INNER; ipt -t nat -A SITE -j INNER
+            ipt -t nat -A OUTPUT -j SITE; ipt -t nat -A INNER -j DNAT --to 192.0.2.1
+            for table in 'ip late' 'inet both' 'ip asleep'; do nft -f - <<< \"table $table {
+                chain endpoint { ip daddr 10.96.0.1 dnat ip to 192.0.2.2; }
+                chain in { type nat hook prerouting priority -90; udp dport vmap { 9 : goto endpoint }; }
+            }\"; done
+            nft 'add table ip asleep { flags dormant; }'");
+        let found = || {
+            let all = nat::translations(nat::EVERYWHERE).unwrap().into_iter();
+            let own = all.filter(|it| it.family == Family::Ip);
+            Vec::from_iter(own.map(|it| format!("{} {} {}", it.table, it.chain, it.priority)))
+        };
+        let expected = ["both endpoint -90", "late endpoint -90", "nat INNER -100"];
+        assert_eq!(found(), expected);
+        add_ballast(node);
+        assert_eq!(found(), expected);
+    });
 }

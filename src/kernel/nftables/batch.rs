@@ -91,8 +91,7 @@ impl Ruleset {
                 _ => drop(refusal.get_or_insert((position, code))),
             })?;
         let Some((position, code)) = refusal else {
-            // Zero is skipped, since it would turn the check off.
-            self.generation = self.generation.wrapping_add(1).max(1);
+            self.count_commit();
             return acknowledged
                 .then_some(())
                 .context("the kernel did not answer the transaction");

@@ -10,16 +10,18 @@ mod walk;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::libc;
 
 use super::netlink::{ACK, Attributes, DUMP, Requests, Socket, netfilter_header};
-use super::{Busy, SetNames, c_bytes, c_string, error_code, family_from, family_number, ip_at};
+use super::{
+    Busy, SetNames, c_bytes, c_string, error_code, family_from, family_number, ip_at, own_table,
+};
 use crate::model::{Family, Rule, Table, Target};
 pub use batch::{Delete, InUse, Object};
 pub use rule::{decode as decode_rule, jump as decode_jump};
 pub use sets::Element;
-pub use walk::{Hints, Interest};
+pub use walk::{Hints, Interest, is_worth_walking};
 
 const SUBSYSTEM: u16 = 10;
 const GET_TABLE: u16 = SUBSYSTEM << 8 | 1;
@@ -48,6 +50,8 @@ const ANONYMOUS_MAP: &str = "__map";
 pub struct Ruleset {
     socket: Socket,
     generation: u32,
+    /// The count of `own_table::writes` that `generation` includes.
+    own_writes: u32,
     /// The real names of chains whose names are not UTF-8.
     odd_names: BTreeMap<String, Vec<u8>>,
     /// By the table's family and name.
@@ -74,6 +78,7 @@ impl Ruleset {
             Ok(Self {
                 socket,
                 generation,
+                own_writes: own_table::writes(),
                 odd_names: BTreeMap::new(),
                 maps: BTreeMap::new(),
                 objects: BTreeMap::new(),
@@ -88,6 +93,18 @@ impl Ruleset {
             bail!(changed_by_another());
         }
         Ok(())
+    }
+
+    /// For a caller to whom it makes no difference what this thread has written through `own_table`
+    /// meanwhile. Anybody else's commit still makes the ruleset `Busy`.
+    pub fn overlook_own_writes(&mut self) {
+        (self.own_writes..own_table::writes()).for_each(|_| self.count_commit());
+        self.own_writes = own_table::writes();
+    }
+
+    fn count_commit(&mut self) {
+        // Zero is skipped, since it would turn a transaction's check off.
+        self.generation = self.generation.wrapping_add(1).max(1);
     }
 
     /// The tables that see IP packets. One of the family `inet` is listed for both families.
@@ -143,6 +160,28 @@ impl Ruleset {
             None => self.socket.query(&request, add)?,
         }
         Ok(rules)
+    }
+
+    /// Whether a chain has a rule with this comment. It reads no further than the first.
+    pub fn has_comment(
+        &mut self,
+        family: Family,
+        table: &str,
+        chain: &str,
+        comment: &str,
+    ) -> Result<bool> {
+        let mut is_found = false;
+        let outcome = self.visit_rules(family, table, chain, |_, rule| {
+            is_found = rule.comment == comment;
+            ensure!(!is_found, "the rest is not needed");
+            Ok(())
+        });
+        if is_found {
+            // Only closing its socket ends a listing.
+            self.socket = Socket::netfilter()?;
+            return Ok(true);
+        }
+        outcome.map(|()| false)
     }
 
     /// The handles of a chain's rules that have this comment. None if the chain has gone.

@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use super::chains::Found;
 use super::{GET_RULE, Ruleset, dump, family_of, rule};
+use crate::kernel::modules;
 use crate::kernel::netlink::Socket;
 use crate::model::Table;
 
@@ -29,6 +30,12 @@ pub enum Interest {
     Jumps,
     /// It is expected to jump to no chain that is not found otherwise.
     Name,
+}
+
+/// For a family with this many chains and sets. With fewer, the kernel's listing is as quick.
+pub fn is_worth_walking(objects: usize) -> bool {
+    // Older kernels pass all chains to find one chain's rules.
+    objects >= 30_000 && modules::is_at_least((5, 0))
 }
 
 impl Ruleset {

@@ -3,6 +3,7 @@
 
 mod rule;
 
+use std::cell::Cell;
 use std::io;
 use std::time::Duration;
 
@@ -31,6 +32,10 @@ const LIST_ITEM: u16 = 1;
 const SET_NAME: u16 = 2;
 const RULE_CHAIN: u16 = 2;
 const RULE_EXPRESSIONS: u16 = 4;
+
+thread_local! {
+    static WRITES: Cell<u32> = const { Cell::new(0) };
+}
 
 #[derive(Clone)]
 pub struct Table {
@@ -146,7 +151,15 @@ pub fn write(table: &Table) -> Result<()> {
     commit(&mut Socket::netfilter()?, |batch| {
         encode_removal(batch, table.family, &table.name);
         table.encode(batch, Life::Lasting);
-    })
+    })?;
+    WRITES.set(writes() + 1);
+    Ok(())
+}
+
+/// How often this thread's `write` and `insert_returns` have committed. Each such transaction
+/// changes something, so it raises the ruleset's generation by exactly one.
+pub fn writes() -> u32 {
+    WRITES.get()
 }
 
 pub fn delete(family: Family, name: &str) -> Result<()> {
@@ -183,7 +196,9 @@ pub fn insert_returns(places: &[NamedChains], comment: &str) -> Result<()> {
                 );
             }
         }
-    })
+    })?;
+    WRITES.set(writes() + u32::from(places.iter().any(|it| !it.chains.is_empty())));
+    Ok(())
 }
 
 /// Creating it first makes a missing table no error.

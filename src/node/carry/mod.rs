@@ -1,4 +1,4 @@
-//! Keeping the connections that are open through kube-proxy. See `docs/connections.md`.
+//! Keeping the connections that are open through kube-proxy. See `docs/development/connections.md`.
 //!
 //! One through IPVS has a conntrack entry that names its real server, but that netfilter does not
 //! act on. IPVS deletes that entry with the service, and it is then made anew as a translated one.
@@ -107,18 +107,17 @@ impl<'a> Carry<'a> {
     }
 
     /// Call before the rules go, where the IPVS services outlast them. IPVS does not keep conntrack
-    /// at work, and a masqueraded connection needs it. Returns whether it changed the ruleset.
-    pub fn keep_tracking(&mut self, node: &Node, plan: &Plan) -> Result<bool> {
+    /// at work, and a masqueraded connection needs it.
+    pub fn keep_tracking(&mut self, node: &Node, plan: &Plan) -> Result<()> {
         if !self.options.keeps_connections || self.options.policy.keep.is_some() {
-            return Ok(false);
+            return Ok(());
         }
         let open = active(plan.evidence.going(&node.services, &self.options.policy))?;
         self.awaiting = open.keys().map(|it| Family::of(it.address)).collect();
         if self.awaiting.is_empty() || plan.is_empty() || limits::obstacle().is_some() {
-            return Ok(false);
+            return Ok(());
         }
-        self.install(Remains::for_connections([].into(), self.awaiting.clone()))?;
-        Ok(!self.options.check_mode)
+        self.install(Remains::for_connections([].into(), self.awaiting.clone()))
     }
 
     /// Call before the plan's services and addresses go; it deletes those services that have

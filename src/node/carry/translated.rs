@@ -15,7 +15,6 @@ use super::{Carry, flows, limits, routing_replacement};
 use crate::ansible::Report;
 use crate::kernel::conntrack::{self, Ends, Flow};
 use crate::kernel::nat::{self, Translation};
-use crate::kernel::nftables::Ruleset;
 use crate::model::{Destination, Family, Frontend, Portal, SCTP, UDP};
 use crate::node::endpoints::{self, Served};
 use crate::node::flows::announce_loading;
@@ -28,16 +27,16 @@ use crate::ownership::{catalog, survey};
 const TURNED_OFF: &str = "keep_connections is off";
 
 impl Carry<'_> {
-    /// Call once, before the plan's rules go. Returns whether it changed the ruleset.
+    /// Call once, before the plan's rules go.
     pub fn keep_translated(
         &mut self,
         seen: &mut Observation,
         plan: &Plan,
         report: &mut Report,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let removed = &plan.removed_frontends;
         if removed.is_empty() || plan.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
         announce_loading(report)?;
         let found = flows(|it| plan.still_served.local.reaches(it, removed))?;
@@ -46,7 +45,7 @@ impl Carry<'_> {
         let open: Vec<_> = found.iter().filter(is_counted).collect();
         if !self.is_removal() {
             self.counts.kept += open.len();
-            return Ok(false);
+            return Ok(());
         }
         let policy = &self.options.policy;
         let is_stale = |portal| plan.still_served.is_stale(portal, removed, policy);
@@ -69,14 +68,13 @@ impl Carry<'_> {
         let socket_ends = Vec::from_iter(sockets.iter().map(|it| it.ends));
         let wanted = Remains::for_connections([].into(), bare.clone()).with_sockets(sockets);
         if wanted.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
         let added_before = self.added.clone();
-        let has_written = keeps && !self.options.check_mode;
         let failure = match keeps.then(|| self.install_or_try(wanted)) {
             Some(Ok(())) => {
                 self.counts.kept += socket_ends.len();
-                return Ok(has_written);
+                return Ok(());
             }
             Some(Err(error)) => Some(format!("{error:#}")),
             None => None,
@@ -102,7 +100,7 @@ impl Carry<'_> {
                 None => self.cut(count, &format!("{what}, and {TURNED_OFF}"), report),
             }
         }
-        Ok(has_written)
+        Ok(())
     }
 
     fn install_or_try(&mut self, wanted: Remains) -> Result<()> {
@@ -124,7 +122,11 @@ impl Carry<'_> {
             count += udp::still_open(&(&present.sockets - &self.superseded))?.len();
         }
         if self.is_removal() && !self.has_counted_translated {
-            let bare = &present.tables - &families_of(&self.nat_rules(|_, _| true)?);
+            let bare = &present.tables
+                - &families_of(&self.nat_rules(nat::Wanted {
+                    table: is_not_ours,
+                    ..nat::EVERYWHERE
+                })?);
             let open = flows(|it| bare.contains(&Family::of(it.address)))?;
             let is_uncounted = |it: &&Flow| !users.contains(&it.entry.original.source.ip());
             count += open
@@ -180,27 +182,15 @@ impl Carry<'_> {
     }
 
     fn other_nat(&self) -> Result<Vec<Translation>> {
-        self.nat_rules(|table, chain| {
-            table != catalog::NATIVE_TABLE && catalog::proxy_chain(table, chain).is_none()
+        self.nat_rules(nat::Wanted {
+            table: |table| is_not_ours(table) && table != catalog::NATIVE_TABLE,
+            chain: |table, chain| catalog::proxy_chain(table, chain).is_none(),
         })
     }
 
-    /// Without our own. It lists every chain, which is slow while kube-proxy's are there.
-    fn nat_rules(&self, wanted: fn(&str, &str) -> bool) -> Result<Vec<Translation>> {
-        let find = || {
-            let tables = Ruleset::open()?.map(|mut it| it.tables()).transpose()?;
-            let dormant: Vec<_> = tables
-                .into_iter()
-                .flatten()
-                .filter(|it| it.is_dormant)
-                .collect();
-            nat::of_either_end(|table, chain| {
-                !catalog::OWN_TABLES.contains(&table)
-                    && wanted(table, chain)
-                    && dormant.iter().all(|it| it.name != table)
-            })
-        };
-        while_busy(self.options.patience, find).context("cannot read the nat rules")
+    fn nat_rules(&self, wanted: nat::Wanted) -> Result<Vec<Translation>> {
+        let found = while_busy(self.options.patience, || nat::of_either_end(wanted));
+        found.context("cannot read the nat rules")
     }
 
     /// Each with its endpoint. kube-proxy's rules are newer than what an earlier purge chose.
@@ -277,6 +267,10 @@ impl Carry<'_> {
         }
         Ok(held)
     }
+}
+
+fn is_not_ours(table: &str) -> bool {
+    !catalog::OWN_TABLES.contains(&table)
 }
 
 fn families_of(rules: &[Translation]) -> BTreeSet<Family> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::observe::look_at_entrances;
+use super::observe::{NftPart, look_ahead};
 use super::purge::{self, Options};
 use super::retry::while_busy;
 use super::{explain_privileges, flows, guard};
@@ -61,17 +61,24 @@ pub fn try_without(
     )
 }
 
-fn prepare(options: &Options) -> Result<(Detached, Plan)> {
-    let (seen, plan) = look_at_entrances(&options.policy)?;
-    Ok((Detached::prepare(seen, &plan, &options.policy)?, plan))
+/// `read` goes from each look to the next, so nftables is read once unless another program commits.
+fn prepare(options: &Options, read: &mut Option<NftPart>) -> Result<(Detached, Plan)> {
+    let (mut seen, plan) = look_ahead(&options.policy, read.take())?;
+    let rules = Detached::prepare(&mut seen, &plan, &options.policy)?;
+    *read = seen.into_nft_part();
+    Ok((rules, plan))
 }
 
-fn judge(options: &Options, works: impl FnOnce() -> Result<bool>) -> Result<Verdict> {
+fn judge(
+    options: &Options,
+    read: &mut Option<NftPart>,
+    works: impl FnOnce() -> Result<bool>,
+) -> Result<Verdict> {
     if !trace::timed("probe without kube-proxy's rules", works)? {
         return Ok(Verdict::Fails);
     }
     // A fresh look, since a saved file may also bring another mode's or another backend's rules.
-    let stayed = while_busy(options.patience, || prepare(options)?.0.is_complete())?;
+    let stayed = while_busy(options.patience, || prepare(options, read)?.0.is_complete())?;
     Ok(if stayed {
         Verdict::Works
     } else {
@@ -86,23 +93,24 @@ fn attempt(
     works: impl FnOnce() -> Result<bool>,
 ) -> Result<Option<Attempt>> {
     let (policy, patience) = (&options.policy, options.patience);
+    let mut read = None;
     let (mut rules, plan) =
-        while_busy(patience, || prepare(options)).map_err(explain_privileges)?;
+        while_busy(patience, || prepare(options, &mut read)).map_err(explain_privileges)?;
     rules.take_lock(patience)?;
     let _signals = signals::Deferred::begin()?;
     let detached = trace::timed("detach kube-proxy's rules", || {
         rules.detach(patience, report)
     });
     let verdict = detached.and_then(|is_detached| match is_detached {
-        true => judge(options, works),
+        true => judge(options, &mut read, works),
         false => Ok(Verdict::Works),
     });
     if let Ok(Verdict::Works) = verdict {
         rules.unlock();
         let mut outcome = PurgeSummary::default();
-        purge::add(&mut outcome, options, Scope::Ipvs, report);
+        purge::add(&mut outcome, options, Scope::Ipvs, None, report);
         let opened = rules.open_ipvs();
-        purge::add(&mut outcome, options, Scope::Netfilter, report);
+        purge::add(&mut outcome, options, Scope::Netfilter, read, report);
         // What stays must work as before: a chain that another owner uses, or all after a failure.
         if let Err(error) = opened.and(rules.attach(patience)) {
             outcome.error.get_or_insert(format!("{error:#}"));

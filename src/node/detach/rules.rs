@@ -114,8 +114,9 @@ impl Places {
                 chains.extend(returns.into_iter().flatten().map(|(chain, _)| chain));
             } else if let Some(ruleset) = &mut ruleset {
                 for chain in &place.chains {
-                    let returns = ruleset.commented(place.family, &place.table, chain, DETACHED)?;
-                    chains.extend(returns.first().map(|_| chain.clone()));
+                    if ruleset.has_comment(place.family, &place.table, chain, DETACHED)? {
+                        chains.push(chain.clone());
+                    }
                 }
             }
             let mut place = place.clone();
@@ -133,7 +134,7 @@ impl Places {
 
 impl Detached {
     /// Changes nothing. `Busy` if the node is no longer as it was seen.
-    pub fn prepare(mut seen: Observation, plan: &Plan, policy: &Policy) -> Result<Self> {
+    pub fn prepare(seen: &mut Observation, plan: &Plan, policy: &Policy) -> Result<Self> {
         let mut entrances = entrances::of(&seen.node, plan, policy);
         for &family in &plan.native_tables {
             let ruleset = seen.ruleset.as_mut().context("nftables has gone")?;

@@ -98,7 +98,7 @@ fn inspect(inode: u64, pids: &[u32]) -> Result<Option<LivePod>> {
     }
     // A mesh's proxy accepts any connection, wherever it was meant to go.
     if !namespace
-        .enter(|| nat::translations(|_, _| true))?
+        .enter(|| nat::translations(nat::EVERYWHERE))?
         .is_empty()
     {
         return Err(anyhow!("it has nat rules of its own, as in a service mesh"));

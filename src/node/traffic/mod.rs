@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::observe::look_at_firewalls_too;
+use super::observe::look_at_entrances;
 use super::records;
 use super::retry::while_busy;
 use crate::kernel::modules;
@@ -76,7 +76,7 @@ impl Listener {
             modules::is_at_least(OLDEST_KERNEL),
             "it needs Linux 4.18 or later"
         );
-        let (seen, _) = while_busy(PATIENCE, || look_at_firewalls_too(&Policy::default()))?;
+        let (seen, _) = while_busy(PATIENCE, || look_at_entrances(&Policy::default()))?;
         let record = Record {
             began: SystemTime::now(),
             portals: Portals::of(&seen.node),
