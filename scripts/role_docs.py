@@ -27,7 +27,7 @@ TAKES: dict[str, Callable[[str], bool]] = {
     "remove": lambda name: name != "move_felix",
     "reset": lambda name: name in (*RANGES, "conntrack", "saved_rules", "wait_timeout"),
     "restore": lambda name: (
-        name not in (*OF_A_REMOVAL, *OF_A_PURGE, "drain", "drain_timeout", "move_felix")
+        name not in (*OF_A_REMOVAL, *OF_A_PURGE, "drain", "drain_timeout", "move_felix", "apply_tasks")
     ),
     "switch_mode": lambda name: name not in OF_A_REMOVAL,
     "verify": lambda name: name in CONNECTION or name.startswith("probe"),

@@ -16,7 +16,7 @@ from ..plugin_utils import inventory, report_file, run_state, variables
 from ..plugin_utils.closing import ClosingAction
 from ..plugin_utils.untrusted import Result
 
-TASK_FILES = ("before_batch", "after_batch", "always_after_batch")
+TASK_FILES = ("before_batch", "after_batch", "always_after_batch", "apply_tasks", "revert_tasks")
 FOR_THE_CONTROLLER = (*TASK_FILES, "report", "api_host", "kubeconfig", "context")
 FOR_THE_PURGES = (
     "conntrack",

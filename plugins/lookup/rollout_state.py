@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from ansible import constants
 from ansible.plugins.lookup import LookupBase
 
 from ..plugin_utils import inventory, rollout_outcome, run_state
@@ -52,6 +54,10 @@ class LookupModule(LookupBase):
                 return entry["settings"]["task_files"][which] if _takes_part(entry, which) else []
             case ["state"]:
                 return [run_state.host(own)["spec"]["status"]["state"]]
+            case ["target_mode"]:
+                return [run_state.host(own)["spec"]["verify"]["mode"] or ""]
+            case ["needs_root", host, kubeconfig]:
+                return [_needs_root(host, kubeconfig)]
             case ["pause"]:
                 return [{} if _is_to_roll_back() else cursor.pause or {}]
             case ["prompt" | "is_last_batch" as field]:
@@ -87,7 +93,15 @@ def _api_hosts(variables: Any, cursor: run_state.Cursor) -> list[str]:
     return sorted(hosts, key=lambda host: (host != cursor.api_host, host not in in_play))
 
 
+def _needs_root(host: str, kubeconfig: str) -> bool:
+    """Not on the controller, for a kubeconfig that the operator can read there."""
+    is_readable = bool(kubeconfig) and os.access(os.path.expanduser(kubeconfig), os.R_OK)
+    return not (host in constants.LOCALHOST and is_readable)
+
+
 def _takes_part(entry: run_state.Entry, which: str) -> bool:
+    if which in ("apply_tasks", "revert_tasks"):
+        return bool(entry.get("spec", {}).get("acts") == which)
     if which == "always_after_batch":
         return bool(entry) and run_state.awaits_close(entry)
     return bool(entry.get("spec", {}).get("is_active"))

@@ -15,7 +15,7 @@ from ansible.module_utils.common.yaml import yaml_load
 from ansible.parsing.dataloader import DataLoader
 from ansible.plugins.action import ActionBase
 
-SET_BY_US = ("unproxy_audit_result", "unproxy_batch_outcome")
+SET_BY_US = ("unproxy_audit_result", "unproxy_batch_outcome", "unproxy_target_mode")
 
 
 def _defaults(role: Path) -> dict[str, Any]:

@@ -45,7 +45,7 @@ impl Dependants<'_> {
 
 pub fn removal(cluster: &Snapshot, dependants: &Dependants, skipped: &[&str], plan: &mut Plan) {
     dependants.check(cluster, &mut plan.findings);
-    if cluster.daemon_set().is_none() || plan.steps.is_empty() {
+    if !cluster.has_kube_proxy() || plan.steps.is_empty() {
         return;
     }
     hazards::check(cluster, None, &mut plan.findings);

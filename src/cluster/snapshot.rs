@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub batch: Option<BTreeSet<String>>,
     /// The paths of the lists that were read into it.
     pub listed: BTreeSet<String>,
+    /// As `Run::node_config`.
+    pub node_config: Option<(ProxyConfig, Option<u32>)>,
     nodes: BTreeMap<String, Node>,
     pods: BTreeMap<ObjectRef, Pod>,
     services: BTreeMap<ObjectRef, Service>,
@@ -117,6 +119,11 @@ impl Snapshot {
         self.get(&kubeadm::daemon_set())
     }
 
+    /// By its DaemonSet, or as the nodes start it.
+    pub fn has_kube_proxy(&self) -> bool {
+        self.daemon_set().is_some() || self.node_config.is_some()
+    }
+
     /// The live one or the saved one, without a rollout's edits.
     pub fn own_daemon_set(&self) -> Option<Value> {
         let saved = self.backup().unwrap_or_default();
@@ -136,6 +143,9 @@ impl Snapshot {
 
     /// The configuration that kube-proxy has, or had before it was removed.
     pub fn proxy_config(&self) -> Result<Option<ProxyConfig>> {
+        if let Some((config, _)) = &self.node_config {
+            return Ok(Some(config.clone()));
+        }
         match self.get(&kubeadm::config_map()) {
             Some(live) => ProxyConfig::in_config_map(live).map(Some),
             None => {
@@ -162,7 +172,8 @@ impl Snapshot {
 
     /// kube-proxy's release, or where its image does not tell, the API server's.
     pub fn proxy_minor(&self) -> u32 {
-        self.minor_of(self.daemon_set())
+        let own = self.node_config.as_ref().and_then(|it| it.1);
+        own.unwrap_or_else(|| self.minor_of(self.daemon_set()))
     }
 
     pub fn minor_of(&self, daemon_set: Option<&Value>) -> u32 {

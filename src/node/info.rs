@@ -182,10 +182,8 @@ fn describe_process((status, proxy): &(Status, Proxy)) -> Process {
     Process {
         pid: proxy.pid(),
         started_by: proxy.starter.name(),
-        is_foreign: !matches!(
-            proxy.starter,
-            proxy::Starter::DaemonSet | proxy::Starter::Unknown
-        ),
+        is_foreign: (proxy.starter != proxy::Starter::Unknown)
+            .then_some(proxy.starter != proxy::Starter::DaemonSet),
         detail: proxy.starter.to_string(),
         mode: status.mode,
         synced: status.synced,

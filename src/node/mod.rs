@@ -21,6 +21,7 @@ mod nft_chains;
 mod observe;
 mod options;
 mod other_nat;
+mod own_proxy;
 pub mod probe;
 mod proxy;
 pub mod purge;
@@ -28,8 +29,10 @@ mod records;
 mod retry;
 mod saved;
 mod sysctls;
+mod systemd;
 pub mod task;
 pub mod traffic;
+mod unit;
 pub mod way_to_the_api;
 
 use nix::libc;

@@ -1,6 +1,7 @@
 //! The one reader of a KubeProxyConfiguration, be it a file on a node or a ConfigMap.
 
 pub mod conntrack_limit;
+pub mod flags;
 mod keys;
 mod overrides;
 #[cfg(feature = "cluster")]

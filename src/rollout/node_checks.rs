@@ -8,7 +8,7 @@ use super::check::{Check, Findings};
 use super::operation::Operation;
 use super::progress::Change;
 use super::run::{NodeSpec, Run};
-use super::{elsewhere, gapless, listed};
+use super::{gapless, listed};
 use crate::ownership::Mode;
 
 #[derive(Debug, Default)]
@@ -29,9 +29,9 @@ pub struct Process {
     pub pid: Option<u32>,
     pub synced: bool,
     pub started_by: &'static str,
-    /// It is not the DaemonSet's, so a rollout cannot stop it.
+    /// It is not a DaemonSet's. `None` where nothing tells.
     #[serde(skip)]
-    pub is_foreign: bool,
+    pub is_foreign: Option<bool>,
     pub detail: String,
     pub mode: Option<Mode>,
     pub path: Option<String>,
@@ -58,7 +58,7 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
     let hazards = |change: &str| facts.hazards.get(change).cloned().unwrap_or_default();
     match (run.operation, run.mode) {
         (Operation::Remove, _) => {
-            check_starter(facts, None, &mut findings);
+            check_starter(facts, run, spec, &mut findings);
             findings.extend(hazards("remove"));
             check_rollback(facts, spec, &mut findings);
         }
@@ -66,11 +66,16 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
             check_start(facts, mode, &mut findings);
         }
         (Operation::Switch, Some(mode)) => {
-            check_starter(facts, Some(mode), &mut findings);
+            check_starter(facts, run, spec, &mut findings);
             // Going back must stay open to a node that the new mode has broken.
             let goes_back = spec.change == Some(Change::SwitchBack);
             if !goes_back {
-                check_running_mode(facts, run.configured_mode, mode, &mut findings);
+                check_running_mode(
+                    facts,
+                    run.configured_mode.filter(|_| spec.proxy.is_none()),
+                    mode,
+                    &mut findings,
+                );
                 findings.extend(hazards(mode.name()));
                 findings.extend(
                     run.final_mode
@@ -84,7 +89,7 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
                     check_start(facts, starting, &mut findings);
                 }
             }
-            if spec.change == Some(Change::Switch) && !spec.pod_hides {
+            if spec.change == Some(Change::Switch) && !spec.pod_hides && spec.proxy.is_none() {
                 for process in &facts.processes {
                     check_image(process, run.final_mode.unwrap_or(mode), &mut findings);
                 }
@@ -95,11 +100,22 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
     findings
 }
 
-fn check_starter(facts: &Facts, to: Option<Mode>, findings: &mut Findings) {
-    for process in facts.processes.iter().filter(|it| it.is_foreign) {
+/// For a kube-proxy that the run has no way to stop.
+fn check_starter(facts: &Facts, run: &Run, spec: &NodeSpec, findings: &mut Findings) {
+    let is_out_of_reach = |process: &&Process| {
+        spec.proxy.is_none() && process.is_foreign.unwrap_or(!spec.runs_kube_proxy)
+    };
+    for process in facts.processes.iter().filter(is_out_of_reach) {
         let (how, detail) = (process.started_by.replace('_', " "), &process.detail);
         let problem = format!("kube-proxy is not the DaemonSet's ({how}: {detail})");
-        let remedy = elsewhere::remedy(to, "turn it off there", "edit its settings there");
+        let remedy = match run.has_daemon_set {
+            true => {
+                "Have the whole cluster run it in one way first, by the DaemonSet or by each node"
+            }
+            false => {
+                "Give the tasks that stop and start it in unproxy_apply_tasks and unproxy_revert_tasks"
+            }
+        };
         findings.refuse(Check::Owner, problem, remedy);
     }
 }
@@ -130,7 +146,7 @@ fn check_rollback(facts: &Facts, spec: &NodeSpec, findings: &mut Findings) {
         return;
     };
     if spec.plugin.serves_through_ipvs() {
-        if let Some(obstacle) = obstacle_in_image(process) {
+        if let Some(obstacle) = obstacle_in_image(process).filter(|_| spec.proxy.is_none()) {
             gapless::refuse_the_flush(gapless::Occasion::Rollback, &obstacle, findings);
         }
     } else if let Some(exposed) = listed(facts.foreign_ipvs_services.iter().map(|it| &it.service)) {
@@ -258,7 +274,7 @@ mod tests {
     fn a_node_is_refused_only_where_the_job_would_harm_it() {
         let old = Some(Iptables);
         let mut unit = node(old);
-        unit.processes[0].is_foreign = true;
+        unit.processes[0].is_foreign = Some(true);
         let mut other_path = node(old);
         other_path.processes[0].path = Some("/opt/bin".into());
         let plain_kernel = Facts {

@@ -89,8 +89,9 @@ impl Change {
     /// Where a node that was at `from` must be, once its pods have been exchanged.
     pub fn leads_to(self, from: Progress) -> Progress {
         let events: &[Event] = match self {
-            Self::Remove => &[Event::Remove],
-            Self::Switch => &[Event::StopOwn, Event::StartInterim],
+            // A node that starts kube-proxy may have done so again since it was finished.
+            Self::Remove => &[Event::Purge, Event::Remove],
+            Self::Switch => &[Event::Purge, Event::StopOwn, Event::StartInterim],
             Self::Restore | Self::SwitchBack | Self::HandOver => &[Event::Return],
             Self::Clean => &[Event::Purge],
         };

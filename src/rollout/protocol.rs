@@ -1,7 +1,7 @@
 //! What the controller sends to a host, and what it gets back.
 //!
 //! The controller runs the stage that `Reply::next` names. It keeps `Run` and each `NodeSpec`
-//! between the calls, and reads only `tasks`, `peers`, `is_active` and `status` of the latter.
+//! between the calls, and reads only `tasks`, `acts`, `peers`, `is_active` and `status` of the latter.
 
 use std::collections::BTreeMap;
 
@@ -27,6 +27,8 @@ pub enum Stage {
     Prepare,
     /// The batch is probed. Then its pods are exchanged.
     Begin,
+    /// Where the nodes start kube-proxy, they stop or start it: after `Begin`, and in a rollback.
+    Act,
     /// The batch is purged and probed. Then it is recorded as finished, or rolled back.
     Conclude,
     /// As `Conclude`, but a batch that passes goes on to `Watch`.
@@ -50,6 +52,7 @@ impl Stage {
         match self {
             Self::Plan => &[Check, PeerCheck],
             Self::Listen => &[Listen],
+            Self::Act => &[Act],
             Self::Begin => &[Before, PeerBefore],
             Self::Conclude | Self::Verify | Self::Watch | Self::Stop => &[After, PeerAfter],
             _ => &[],

@@ -10,11 +10,13 @@ use super::closing::Before;
 use super::first_sync::ClusterSize;
 use super::lifecycle::State;
 use super::machine::Machine;
+use super::node_proxy::NodeProxy;
 use super::operation::Operation;
 use super::plugin::Traits;
 use super::probe::sample::Sample;
 use super::probe::{Origin, Probe, Probed, Rehearsal};
 use super::progress::{Change, Progress};
+use super::protocol::Stage;
 use super::settings::{Given, TaskFiles};
 use super::traffic::verdict::{Observed, Status};
 use crate::network_plugins::felix::Move;
@@ -38,6 +40,13 @@ pub struct Run {
     pub is_planned: bool,
     /// The setting of Felix's backend has our edits, or is to get them.
     pub edits_felix: bool,
+    pub has_daemon_set: bool,
+    /// The nodes start kube-proxy.
+    pub is_on_nodes: bool,
+    /// One such node's config and minor release, for the checks of the whole cluster.
+    pub node_config: Option<(ProxyConfig, Option<u32>)>,
+    /// What follows `Stage::Act`.
+    pub after_acting: Stage,
     /// What a switch merges into kube-proxy's config, and that config as the switch leaves it.
     pub overrides: Overrides,
     pub wanted_config: Option<ProxyConfig>,
@@ -160,6 +169,8 @@ pub enum NodeTask {
     PeerCheck,
     Before,
     PeerBefore,
+    /// Stops or starts kube-proxy's systemd unit.
+    Act,
     After,
     PeerAfter,
     /// Collects what a node has heard during `rehearse`.
@@ -189,7 +200,7 @@ pub struct NodeSpec {
     pub progress: Progress,
     /// `None` where the cluster has nothing to change there.
     pub change: Option<Change>,
-    /// kubeadm's DaemonSet wants a pod there, a rollout aside.
+    /// kubeadm's DaemonSet wants a pod there, a rollout aside. Or the node has its own.
     pub runs_kube_proxy: bool,
     /// Its pod already has the other mode's programs hidden.
     pub pod_hides: bool,
@@ -201,6 +212,9 @@ pub struct NodeSpec {
     pub is_active: bool,
     pub plugin: Traits,
     pub felix: Option<Move>,
+    pub proxy: Option<NodeProxy>,
+    /// What `Stage::Act` is to do there, by these task files or by the unit.
+    pub acts: Option<TaskFiles>,
     /// Those of the first part of a switch, until its batch in the second.
     pub earlier_purges: Vec<PurgeSummary>,
     /// The run has restarted that plugin's agent ahead of the change.
@@ -210,6 +224,14 @@ pub struct NodeSpec {
     pub verify: VerifySpec,
     pub course: Course,
     pub status: NodeStatus,
+}
+
+impl NodeSpec {
+    /// The mode that a rollback or a restore brings back. `of_cluster` is the DaemonSet's.
+    pub fn mode_before(&self, of_cluster: Option<Mode>) -> Option<Mode> {
+        let own = self.proxy.as_ref().map(|it| it.mode);
+        own.or(of_cluster).filter(|_| self.runs_kube_proxy)
+    }
 }
 
 /// How the steps in the cluster have gone for a host of the batch under way. Its verdict takes a
@@ -284,6 +306,7 @@ pub struct NodeResult {
     pub findings: Findings,
     /// They count only if Felix moves to nftables.
     pub if_felix_moves: Findings,
+    pub proxy: Option<NodeProxy>,
     /// It has the table that delays connections while Felix moves.
     pub is_holding: bool,
     /// A purge has work there.

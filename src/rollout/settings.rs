@@ -107,16 +107,27 @@ pub enum TaskFiles {
     BeforeBatch,
     AfterBatch,
     AlwaysAfterBatch,
+    /// These two stop and start a kube-proxy that its node runs.
+    ApplyTasks,
+    RevertTasks,
 }
 
 impl TaskFiles {
-    pub const ALL: [Self; 3] = [Self::BeforeBatch, Self::AfterBatch, Self::AlwaysAfterBatch];
+    pub const ALL: [Self; 5] = [
+        Self::BeforeBatch,
+        Self::AfterBatch,
+        Self::AlwaysAfterBatch,
+        Self::ApplyTasks,
+        Self::RevertTasks,
+    ];
 
     pub fn variable(self) -> &'static str {
         match self {
             Self::BeforeBatch => "unproxy_before_batch",
             Self::AfterBatch => "unproxy_after_batch",
             Self::AlwaysAfterBatch => "unproxy_always_after_batch",
+            Self::ApplyTasks => "unproxy_apply_tasks",
+            Self::RevertTasks => "unproxy_revert_tasks",
         }
     }
 }
@@ -193,6 +204,29 @@ impl Settings {
                 "listen",
                 anyhow!("only rehearse can listen for more than {most} seconds"),
             );
+        }
+        let has = |which| {
+            given
+                .task_files
+                .get(&which)
+                .is_some_and(|it| !it.is_empty())
+        };
+        match (
+            has(TaskFiles::ApplyTasks),
+            has(TaskFiles::RevertTasks),
+            operation,
+        ) {
+            (true, false, _) => note(
+                "apply_tasks",
+                anyhow!("a rollback needs unproxy_revert_tasks too"),
+            ),
+            (false, true, Operation::Remove | Operation::Switch) => {
+                note(
+                    "revert_tasks",
+                    anyhow!("the change needs unproxy_apply_tasks too"),
+                );
+            }
+            _ => {}
         }
         if text("image").is_some_and(|it| it.contains(char::is_whitespace)) {
             note("image", anyhow!("it holds a space"));

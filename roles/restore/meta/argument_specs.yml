@@ -153,6 +153,11 @@ argument_specs:
           - Seconds to wait after each batch, or C(confirm) to ask. The batch is then verified again.
         type: raw
         default: 0
+      unproxy_revert_tasks:
+        description: Task files that start it as it was, in a rollback or a restore.
+        type: list
+        elements: path
+        default: []
       unproxy_exclude_cidrs:
         description: IPVS services, addresses and flows in these ranges always stay.
         type: list

@@ -164,3 +164,15 @@ argument_specs:
           - With C(nftablesMode) set to C(Auto), Felix moves by itself whatever this says.
         type: bool
         default: true
+      unproxy_apply_tasks:
+        description:
+          - Task files that stop kube-proxy, or restart it in the mode C(unproxy_target_mode).
+          - They are for a kube-proxy that neither a DaemonSet nor a plain systemd unit runs.
+        type: list
+        elements: path
+        default: []
+      unproxy_revert_tasks:
+        description: Task files that start it as it was, in a rollback or a restore.
+        type: list
+        elements: path
+        default: []

@@ -19,5 +19,5 @@
     if ansible_loop.first else lookup('unproxy.kube.rollout_state', 'is_unanswered', _unproxy_stage)
   delegate_to: "{{ _unproxy_api }}"
   run_once: true
-  become: true
+  become: "{{ lookup('unproxy.kube.rollout_state', 'needs_root', _unproxy_api | default(''), unproxy_kubeconfig) }}"
   timeout: 0

@@ -9,6 +9,7 @@
         loop_var: _unproxy_file
       vars:
         unproxy_batch_outcome: "{{ lookup('unproxy.kube.rollout_state', 'state') }}" # noqa: var-naming[no-role-prefix]
+        unproxy_target_mode: "{{ lookup('unproxy.kube.rollout_state', 'target_mode') }}" # noqa: var-naming[no-role-prefix]
 
     - name: Note that they passed
       unproxy.kube.rollout_note:

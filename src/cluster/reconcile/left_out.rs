@@ -6,10 +6,9 @@ use anyhow::Result;
 
 use super::Reconciler;
 use super::procedure::View;
-use crate::cluster::checks::scheduling::without_our_edits;
+use crate::cluster::objects::Node;
 use crate::cluster::objects::rollout::{REMOVAL, SWITCH};
 use crate::cluster::objects::scheduling::runs_on;
-use crate::cluster::objects::{Node, kubeadm};
 use crate::cluster::plans::Names;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::lifecycle::State;
@@ -31,9 +30,7 @@ impl LeftOut {
     /// `passed` has the Nodes of the play's earlier batches, where the call lacks their hosts.
     fn find(view: View, pending: &Names, passed: &[String]) -> Self {
         let View { cluster, .. } = view;
-        let saved = cluster.backup().unwrap_or_default();
-        let daemon_set = cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()));
-        let daemon_set = daemon_set.map(without_our_edits);
+        let daemon_set = cluster.own_daemon_set();
         let is_ours = |node: &Node| {
             node.label("kubernetes.io/os")
                 .is_none_or(|os| os == "linux")

@@ -13,6 +13,7 @@ mod lock;
 mod member;
 mod members;
 pub mod module;
+mod on_nodes;
 mod procedure;
 mod recovery;
 mod refusals;
@@ -51,6 +52,7 @@ use crate::rollout::settings::Settings;
 use lock::Hold;
 use member::Member;
 use members::Members;
+use on_nodes::OnNodes;
 use procedure::{Procedure, View};
 use refusals::Refusals;
 
@@ -82,10 +84,14 @@ fn reconcile(
             }
         }
     }
+    let is_on_nodes = call.run.as_ref().is_some_and(|it| it.is_on_nodes);
     let mut reconciler = Reconciler {
         server,
         report,
         procedure: match call.operation {
+            Operation::Remove if is_on_nodes => &OnNodes(Operation::Remove),
+            Operation::Switch if is_on_nodes => &OnNodes(Operation::Switch),
+            Operation::Restore if is_on_nodes => &OnNodes(Operation::Restore),
             Operation::Remove => &remove::Removal,
             Operation::Switch => &switch::ModeSwitch,
             Operation::Restore => &restore::Restoration,
@@ -103,6 +109,7 @@ fn reconcile(
     let next = trace::timed(format_args!("stage {stage:?}"), || {
         reconciler.run_stage(bad_settings)
     })?;
+    let next = reconciler.act_first(next);
     trace::note(format_args!("next stage: {:?}", next.stage));
     Ok(reconciler.into_reply(next))
 }
@@ -110,6 +117,8 @@ fn reconcile(
 impl Reconciler<'_> {
     fn run_stage(&mut self, bad_settings: Refusals) -> Result<Next> {
         let stage = self.call.stage;
+        // After a lost call, whatever was to act is judged as it is.
+        let acting = Vec::from_iter(self.members.iter_mut().map(|it| it.host.spec.acts.take()));
         if stage == Stage::Survey {
             return self.survey(bad_settings);
         }
@@ -122,6 +131,9 @@ impl Reconciler<'_> {
         {
             return Ok(next);
         }
+        if stage == Stage::Plan && self.learn_of_proxies() {
+            return Ok(Stage::Survey.into());
+        }
         let interruption = match self.lock()? {
             Hold::Kept => self.call.lost.as_ref().map(|it| format!("[api] {it}")),
             Hold::Regained(reason) => Some(reason),
@@ -133,6 +145,7 @@ impl Reconciler<'_> {
             Stage::Listen => self.listen(),
             Stage::Prepare => self.prepare(),
             Stage::Begin => self.begin(),
+            Stage::Act => self.act(acting),
             Stage::Conclude | Stage::Verify | Stage::Watch => self.conclude(),
             Stage::Close => Ok(self.close()),
             Stage::Finish => self.finish(),
@@ -247,7 +260,13 @@ impl Reconciler<'_> {
     }
 
     fn snapshot(&self) -> Result<Snapshot> {
-        self.server.snapshot(&Scope::Cluster, Needs::default())
+        self.read(&Scope::Cluster, Needs::default())
+    }
+
+    fn read(&self, scope: &Scope, needs: Needs) -> Result<Snapshot> {
+        let mut cluster = self.server.snapshot(scope, needs)?;
+        cluster.node_config.clone_from(&self.run.node_config);
+        Ok(cluster)
     }
 
     fn batch_snapshot(&self, needs: Needs) -> Result<Snapshot> {
@@ -256,7 +275,7 @@ impl Reconciler<'_> {
             true => Scope::Cluster,
             false => Scope::Batch(nodes.collect()),
         };
-        self.server.snapshot(&scope, needs)
+        self.read(&scope, needs)
     }
 
     fn execute(&mut self, plan: &Plan) -> Result<Applied> {

@@ -44,14 +44,10 @@ impl Procedure for Removal {
     fn check(&self, view: View) -> Result<Checked> {
         let request = view.request(&view.due(|it| it.changes(Change::Remove)));
         let mut plan = plans::remove::plan(view.cluster, &request)?;
-        plan.steps.extend(hand_over_health_checks(view));
-        let dependants = dependants(view, |it| it.settings.restart_agents);
-        preflight::removal(view.cluster, &dependants, &request.skip_checks, &mut plan);
-        warn_of_restarts(view, &mut plan.findings);
-        let agents = replacement::agents(view.cluster);
+        check_replacement(view, &mut plan);
         Ok(Checked {
             plan,
-            replacement: agents.map(|it| it.product.plugin.name.to_owned()).collect(),
+            replacement: replacements(view).collect(),
             ..Checked::default()
         })
     }
@@ -69,7 +65,10 @@ impl Procedure for Removal {
             [] => Plan::default(),
             _ => plans::remove::plan(view.cluster, &view.batch_request(nodes))?,
         };
-        plan.steps.extend(hand_over_health_checks(view));
+        plan.steps.extend(hand_over_health_checks(
+            view,
+            view.members.in_state(State::Pending),
+        ));
         dependants(view, |_| false).check(view.cluster, &mut plan.findings);
         Ok(plan)
     }
@@ -90,6 +89,18 @@ impl Procedure for Removal {
             command: "remove".into(),
         }
     }
+}
+
+pub fn check_replacement(view: View, plan: &mut Plan) {
+    let pending = view.members.in_state(State::Pending);
+    plan.steps.extend(hand_over_health_checks(view, pending));
+    let dependants = dependants(view, |it| it.settings.restart_agents);
+    preflight::removal(view.cluster, &dependants, &view.members.skipped(), plan);
+    warn_of_restarts(view, &mut plan.findings);
+}
+
+pub fn replacements(view: View<'_>) -> impl Iterator<Item = String> {
+    replacement::agents(view.cluster).map(|it| it.product.plugin.name.to_owned())
 }
 
 /// A node's count is known only in check mode. It lacks what the plugin itself translates.
@@ -128,19 +139,23 @@ fn warn_of_restarts(view: View, findings: &mut Findings) {
 
 /// An agent that started beside kube-proxy found its ports taken. This step follows the end of
 /// kube-proxy's pod, whose rules still serve while the agent starts again.
-fn hand_over_health_checks(view: View) -> Option<Step> {
-    let nodes = view.due(|member| {
+pub fn hand_over_health_checks<'a>(
+    view: View,
+    batch: impl Iterator<Item = &'a Member>,
+) -> Option<Step> {
+    let batch = batch.filter(|member| {
         let needs_it = |probe: &Probe| member.host.spec.plugin.needs_a_restart_for(&probe.target);
         member.settings.restart_agents
             && member.changes(Change::Remove)
             && member.probes(view.run).iter().any(needs_it)
     });
+    let nodes = Vec::from_iter(batch.filter_map(|it| it.node(view.cluster)));
     let agents = replacement::agent_pods(view.cluster, &nodes);
     (!agents.is_empty()).then_some(Step::Restart(agents))
 }
 
 /// Each host by its own settings. Ahead of its batch, a stale agent may yet be restarted.
-fn dependants(view: View, restart_follows: fn(&Member) -> bool) -> Dependants {
+pub fn dependants(view: View, restart_follows: fn(&Member) -> bool) -> Dependants {
     let checks = |member: &Member| member.settings.checks(Check::Replacement);
     Dependants {
         on_present_agents: view.due(|it| checks(it) && !restart_follows(it)),

@@ -1,7 +1,6 @@
 //! Notes what kube-proxy was before the run, for its closing lines.
 
 use super::Reconciler;
-use crate::cluster::objects::kubeadm;
 use crate::cluster::objects::rollout::REMOVAL;
 use crate::cluster::plans::switch::under_way;
 use crate::cluster::snapshot::Snapshot;
@@ -13,10 +12,13 @@ impl Reconciler<'_> {
         let is_off = |node| cluster.progress(REMOVAL, node).is_away();
         let config = cluster.proxy_config().unwrap_or_default();
         let former = config.map(|it| self.run.overrides.undoing(&it));
+        let own = self.members.iter().flat_map(|it| &it.host.spec.proxy);
         self.run.outcome.before.get_or_insert(Before {
             mode: self.run.configured_mode,
             removed: match cluster.daemon_set() {
-                None => Removed::Everywhere,
+                None if !own.clone().any(|it| it.runs()) => Removed::Everywhere,
+                None if own.clone().all(|it| it.runs()) => Removed::Nowhere,
+                None => Removed::Partly,
                 Some(_) if cluster.nodes().any(is_off) => Removed::Partly,
                 Some(_) => Removed::Nowhere,
             },
@@ -27,13 +29,14 @@ impl Reconciler<'_> {
 
     /// Adds to the lines of `sum_up`, for a run that has changed something or would.
     pub(super) fn look_back(&mut self, cluster: &Snapshot) {
-        let saved = cluster.backup().unwrap_or_default();
         let hosts = self.members.iter().map(|it| &it.host);
-        let without = hosts.filter(|it| it.spec.progress.is_away());
+        let without = hosts.filter(|it| {
+            it.spec.progress.is_away() || it.spec.proxy.as_ref().is_some_and(|own| !own.runs())
+        });
         let after = After {
             operation: self.run.operation,
             mode: self.run.goal(),
-            can_restore: (cluster.daemon_set().or(saved.get(&kubeadm::daemon_set()))).is_some(),
+            can_restore: self.run.is_on_nodes || cluster.own_daemon_set().is_some(),
             has_kubespray: self.members.have_kubespray(cluster),
             hosts_without: without.map(|it| &*it.name).collect(),
         };

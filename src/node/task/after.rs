@@ -86,9 +86,9 @@ impl<'a> Worker<'a> {
         {
             self.report.warn(format!("{error:#}"));
         }
+        let patience = self.settings.wait_timeout + self.run.size.time_to_sync();
         if let Some(mode) = verify.mode {
             // Without the new mode's rules a purge is an outage.
-            let patience = self.settings.wait_timeout + self.run.size.time_to_sync();
             trace::timed("wait for kube-proxy's sync", || await_sync(mode, patience))?;
             flows::release_stuck(&options.policy)?;
         }
@@ -106,6 +106,13 @@ impl<'a> Worker<'a> {
             if let Some(error) = outcome.error {
                 bail!(error);
             }
+        }
+        if self.settle_own_proxy()?
+            && let Some(mode) = verify.mode
+        {
+            trace::timed("wait for the unit's own sync", || {
+                await_sync(mode, patience)
+            })?;
         }
         self.settle_sysctls()?;
         self.await_felixs_rules()?;

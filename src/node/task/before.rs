@@ -48,6 +48,7 @@ impl Worker<'_> {
         if let Some(listener) = listener {
             self.hear_out(listener);
         }
+        self.record_own_proxy()?;
         self.hold_what_felix_misses(self.run.mode)
     }
 

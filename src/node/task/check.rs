@@ -36,6 +36,9 @@ impl Worker<'_> {
         if run.operation == Operation::Verify {
             return self.baseline();
         }
+        if !self.check_own_proxy() {
+            return Ok(());
+        }
         let keep = run.mode.filter(|_| run.operation == Operation::Switch);
         let options = match self.read_purge_options(keep) {
             Ok(options) => options,

@@ -5,7 +5,9 @@ mod before;
 mod check;
 mod felix;
 mod listen;
+mod own_proxy;
 
+use std::borrow::Cow;
 use std::thread;
 use std::time::Duration;
 
@@ -58,9 +60,13 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
     };
     let work = |host: &Host, report: &mut Report| {
         let settings = Settings::read(&host.settings, call.run.operation);
+        let mut run = Cow::Borrowed(&call.run);
+        if let Some(proxy) = &host.spec.proxy {
+            proxy.fill_in(run.to_mut())?;
+        }
         let mut worker = Worker {
             task: call.task,
-            run: &call.run,
+            run: &run,
             host,
             settings: settings.map_err(|it| anyhow!(it.join("; ")))?,
             check_mode: args.check_mode,
@@ -127,6 +133,7 @@ impl Worker<'_> {
         match self.task {
             NodeTask::Check => self.check(),
             NodeTask::Before => self.before(),
+            NodeTask::Act => self.act(),
             NodeTask::After => self.after(),
             NodeTask::PeerCheck | NodeTask::PeerBefore => self.baseline(),
             NodeTask::PeerAfter => self.verify().and_then(|()| self.try_what_is_silent()),

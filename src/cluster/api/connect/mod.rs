@@ -14,6 +14,11 @@ use kube::client::AuthError;
 use kube::config::KubeConfigOptions;
 
 const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
+const OF_DISTRIBUTIONS: [&str; 3] = [
+    "/etc/rancher/k3s/k3s.yaml",
+    "/etc/rancher/rke2/rke2.yaml",
+    "/var/lib/k0s/pki/admin.conf",
+];
 
 /// The client, and its server as `host:port`.
 pub async fn connect(
@@ -79,12 +84,13 @@ fn default_paths() -> Result<Vec<PathBuf>> {
         return Ok(found);
     }
     let home = std::env::var_os("HOME").map(|home| Path::new(&home).join(".kube/config"));
-    let usual: Vec<PathBuf> = [ADMIN_CONF.into()].into_iter().chain(home).collect();
+    let usual = [ADMIN_CONF.into()].into_iter().chain(home);
+    let usual = Vec::from_iter(usual.chain(OF_DISTRIBUTIONS.map(PathBuf::from)));
     let readable = usual.iter().find(|path| File::open(path).is_ok());
     let found = readable.or_else(|| usual.iter().find(|path| path.exists()));
     let found = found.with_context(|| {
         format!(
-            "found no kubeconfig in KUBECONFIG, {ADMIN_CONF} or ~/.kube/config; \
+            "found no kubeconfig in KUBECONFIG, {ADMIN_CONF} or ~/.kube/config, nor one of k3s, RKE2 or k0s; \
              run this on a control-plane node, or set the option kubeconfig"
         )
     })?;

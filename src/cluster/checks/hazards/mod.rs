@@ -31,7 +31,7 @@ pub fn check(cluster: &Snapshot, wanted: Option<&ProxyConfig>, findings: &mut Fi
         balancers::check(cluster, findings);
     }
     let (by_services, by_daemon_sets) = match to {
-        None if cluster.daemon_set().is_some() => {
+        None if cluster.has_kube_proxy() => {
             monitoring::check(cluster, findings);
             dns::check_removal(cluster, findings);
             (

@@ -4,12 +4,13 @@ use serde_json::Value;
 
 use crate::cluster::objects::Object;
 use crate::ownership::Mode;
-use crate::rollout::elsewhere;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remedy {
     /// It has settings for kube-proxy: one that turns it off, and one for the mode.
     Configure(&'static str, &'static str),
+    /// Each node starts it. This says how it is turned off, and names task files for its mode.
+    OnNodes(&'static str, &'static str),
     /// It only applies manifests. A change made there would reach all nodes at once, unchecked.
     Pause(&'static str),
 }
@@ -17,7 +18,23 @@ pub enum Remedy {
 impl Remedy {
     pub fn for_change(self, to: Option<Mode>) -> String {
         match self {
-            Self::Configure(off, mode) => elsewhere::remedy(to, off, mode),
+            Self::Configure(off, _) | Self::OnNodes(off, _) if to.is_none() => format!(
+                "Once the replacement runs, {off}. When kube-proxy is off, \
+                 `ansible-playbook unproxy.kube.remove` cleans the nodes"
+            ),
+            Self::Configure(_, mode) => {
+                let to = to.map_or("", Mode::name);
+                format!(
+                    "To change its mode, {mode}. When it runs in {to} mode, \
+                     `ansible all -b -m unproxy.kube.netfilter_purge -a 'keep_mode={to} keep_connections=true'` \
+                     and the same with ipvs_purge clean the nodes"
+                )
+            }
+            Self::OnNodes(_, example) => format!(
+                "Run the playbook switch_mode with unproxy_apply_tasks and unproxy_revert_tasks \
+                 that set proxy-mode and restart it, as in docs/examples/{example}. A --kube-proxy-arg on the unit's command line overrides \
+                 kube-proxy-arg in config.yaml"
+            ),
             Self::Pause(how) => format!(
                 "{how}, and run this with the check owner skipped. Then make the same change in \
                  its source, before it applies that again"
@@ -26,13 +43,13 @@ impl Remedy {
     }
 }
 
-pub const K3S: Remedy = Remedy::Configure(
+pub const K3S: Remedy = Remedy::OnNodes(
     "set disable-kube-proxy: true in /etc/rancher/k3s/config.yaml on each server, and restart k3s on every node",
-    "put proxy-mode=MODE under kube-proxy-arg in /etc/rancher/k3s/config.yaml on every node, and restart k3s",
+    "k3s-mode.yml",
 );
-pub const RKE2: Remedy = Remedy::Configure(
+pub const RKE2: Remedy = Remedy::OnNodes(
     "set disable-kube-proxy: true in /etc/rancher/rke2/config.yaml on each server, and restart RKE2 on every node",
-    "put proxy-mode=MODE under kube-proxy-arg in /etc/rancher/rke2/config.yaml on every node, and restart RKE2",
+    "rke2-mode.yml",
 );
 pub const KOPS: Remedy = Remedy::Configure(
     "set spec.kubeProxy.enabled: false with `kops edit cluster`, then update the cluster and roll its nodes",

@@ -25,21 +25,10 @@ const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// Of whatever runs kube-proxy. `to` is the new mode, or `None` for a removal.
 pub fn check(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
+    check_daemon_sets(cluster, to, findings);
     let mut refuse = |problem: String, remedy: Remedy| {
         findings.refuse(CHECK, problem, remedy.for_change(to));
     };
-    for daemon_set in cluster.all_in(DAEMON_SET, NAMESPACE) {
-        let spec = pod_spec::template(daemon_set);
-        let is_proxy = daemon_set.name() == KUBE_PROXY || pod_spec::proxy_container(spec).is_some();
-        if is_proxy
-            && daemon_set.name() != INTERIM
-            && !is_for_windows(cluster, spec)
-            && let Some((why, remedy)) = installer(cluster, daemon_set)
-        {
-            let name = DAEMON_SET.in_system(daemon_set.name());
-            refuse(format!("{name} is not kubeadm's: {why}"), remedy);
-        }
-    }
     for ((how, remedy), pods) in loose_pods(cluster) {
         refuse(format!("kube-proxy runs {how}: {}", some_of(pods)), remedy);
     }
@@ -56,6 +45,30 @@ pub fn check(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
              its application too, or Argo CD will undo this.",
             kubeadm::daemon_set()
         ));
+    }
+}
+
+/// For a kube-proxy that the nodes start, and that the run knows how to stop.
+pub fn check_beside_nodes(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
+    match to.is_none() && (k3s_runs_it(cluster) || cluster.nodes().any(is_rke2)) {
+        // There it is turned off for the whole cluster at once.
+        true => check(cluster, to, findings),
+        false => check_daemon_sets(cluster, to, findings),
+    }
+}
+
+fn check_daemon_sets(cluster: &Snapshot, to: Option<Mode>, findings: &mut Findings) {
+    for daemon_set in cluster.all_in(DAEMON_SET, NAMESPACE) {
+        let spec = pod_spec::template(daemon_set);
+        let is_proxy = daemon_set.name() == KUBE_PROXY || pod_spec::proxy_container(spec).is_some();
+        if is_proxy
+            && daemon_set.name() != INTERIM
+            && !is_for_windows(cluster, spec)
+            && let Some((why, remedy)) = installer(cluster, daemon_set)
+        {
+            let problem = format!("{} is not kubeadm's: {why}", DAEMON_SET.of(daemon_set));
+            findings.refuse(CHECK, problem, remedy.for_change(to));
+        }
     }
 }
 
@@ -129,10 +142,13 @@ fn installer(cluster: &Snapshot, daemon_set: &Value) -> Option<(String, Remedy)>
     })
 }
 
+fn is_rke2(node: &Node) -> bool {
+    node.info().kubelet_version.contains("+rke2")
+}
+
 /// Pods that deleting the DaemonSet would not end.
 fn loose_pods(cluster: &Snapshot) -> BTreeMap<(&'static str, Remedy), Vec<&str>> {
     let is_kops = |node: &Node| node.label("kops.k8s.io/instancegroup").is_some();
-    let is_rke2 = |node: &Node| node.info().kubelet_version.contains("+rke2");
     let static_pods = if cluster.nodes().any(is_rke2) {
         ("under RKE2, as a static pod", known::RKE2)
     } else if cluster.nodes().any(is_kops) {

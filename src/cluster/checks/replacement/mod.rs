@@ -189,7 +189,7 @@ pub fn serves_through_ipvs(cluster: &Snapshot) -> bool {
 
 /// What a change would do to the network plugin. `to` is the new mode, or `None` for a removal.
 pub fn hazards(cluster: &Snapshot, from: Option<Mode>, to: Option<Mode>, findings: &mut Findings) {
-    for agent in agents(cluster).filter(|_| cluster.daemon_set().is_some()) {
+    for agent in agents(cluster).filter(|_| cluster.has_kube_proxy()) {
         (agent.product.check_change)(&agent, from, to, findings);
     }
 }
@@ -213,7 +213,11 @@ pub fn check_restore(
 
 /// Could kube-proxy take back those of the nodes that it still has?
 pub fn check_rollback(cluster: &Snapshot, nodes: &[&Node], findings: &mut Findings) {
-    let has_it = |node: &&Node| cluster.daemon_set().is_some_and(|own| runs_on(own, node));
+    let has_it = |node: &&Node| {
+        cluster
+            .daemon_set()
+            .map_or(cluster.has_kube_proxy(), |own| runs_on(own, node))
+    };
     let nodes: Vec<_> = nodes.iter().copied().filter(has_it).collect();
     refuse_all(against_kube_proxy(cluster, &nodes), findings);
 }

@@ -178,6 +178,14 @@ pub fn unfinished_rollout(server: &dyn Server, cluster: &Snapshot) -> Result<Vec
         }
         _ if half_done.is_empty() => return Ok(lines),
         (_, Some(false)) => "restore to verify kube-proxy there".into(),
+        (_, None)
+            if cluster
+                .nodes()
+                .any(|it| cluster.progress(rollout::SWITCH, it).is_cut_off()) =>
+        {
+            "switch_mode with the new mode to finish the switch, or with the old one to undo it"
+                .into()
+        }
         (_, None) => "remove to verify those nodes, or unproxy.kube.restore".into(),
     };
     lines.push(format!("Next: ansible-playbook unproxy.kube.{next}."));

@@ -273,7 +273,7 @@ fn a_reverted_batch_fails_the_run_and_alarms_no_later_one() {
         );
         assert_eq!(
             world.objects[&kubeadm::daemon_set()]["spec"],
-            super::world::daemon_set()["spec"]
+            super::world::daemon_set(world.release)["spec"]
         );
         assert!(!run(&mut world, REMOVE, whole).1);
     }

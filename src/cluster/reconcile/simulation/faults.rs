@@ -152,8 +152,10 @@ pub fn revert(world: &mut World, keeps_annotations: bool) {
         return;
     };
     match keeps_annotations {
-        true => found["spec"]["template"] = world::daemon_set()["spec"]["template"].take(),
-        false => *found = world::daemon_set(),
+        true => {
+            found["spec"]["template"] = world::daemon_set(world.release)["spec"]["template"].take()
+        }
+        false => *found = world::daemon_set(world.release),
     }
     world.reconcile();
 }

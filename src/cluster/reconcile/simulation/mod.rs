@@ -225,7 +225,7 @@ fn undisturbed_run(world: &mut World, command: Command) {
         .objects
         .get(&kubeadm::daemon_set())
         .map(|it| it["spec"].clone());
-    let is_as_new = spec == mode.map(|_| world::daemon_set()["spec"].take());
+    let is_as_new = spec == mode.map(|_| world::daemon_set(world.release)["spec"].take());
     world.require(is_as_new && !is_marked && world.lease.is_none(), || {
         format!("{command:?} leaves its marks: {said:?}")
     });

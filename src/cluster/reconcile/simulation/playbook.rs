@@ -77,7 +77,12 @@ impl<'a> Playbook<'a> {
                 "unproxy_restart_agents": command.controls,
             });
             host.settings.variables = serde_json::from_value(variables).expect("a map");
-            for which in TaskFiles::ALL.into_iter().filter(|_| command.controls) {
+            let around = [
+                TaskFiles::BeforeBatch,
+                TaskFiles::AfterBatch,
+                TaskFiles::AlwaysAfterBatch,
+            ];
+            for which in around.into_iter().filter(|_| command.controls) {
                 host.settings.task_files.insert(which, vec![String::new()]);
             }
             (name.clone(), host)

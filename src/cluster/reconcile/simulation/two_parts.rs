@@ -4,7 +4,6 @@ use super::faults::Faults;
 use super::playbook::{Command, Playbook};
 use super::world::{Replacement, World};
 use super::{repair, undisturbed_run};
-use crate::cluster::objects::kubeadm;
 use crate::ownership::Mode;
 use crate::rollout::operation::Operation;
 use crate::rollout::protocol::Stage;
@@ -19,12 +18,7 @@ const COMMAND: Command = Command {
 };
 
 fn old_cluster() -> World {
-    let mut world = World::new();
-    for target in [kubeadm::daemon_set(), kubeadm::config_map()] {
-        let object = world.objects.get_mut(&target).unwrap();
-        let text = object.to_string().replace("v1.34.3", "v1.32.3");
-        *object = serde_json::from_str(&text.replace("iptables", "ipvs")).unwrap();
-    }
+    let mut world = World::running("v1.32.3", Mode::Ipvs);
     for name in ["a", "b"] {
         world.join(name, Replacement::Broken);
     }
@@ -46,7 +40,7 @@ fn one_run_does_both_parts_and_one_that_is_killed_at_any_stage_resumes() {
         if has_ended {
             assert_eq!(
                 playbook.run.outcome.messages[0],
-                "kube-proxy is now in nftables mode."
+                "kube-proxy is now in nftables mode. Before, it was in ipvs mode."
             );
         }
         world.now += 3600;

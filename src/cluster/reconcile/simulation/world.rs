@@ -94,6 +94,7 @@ pub struct World {
     pub machines: BTreeMap<String, Machine>,
     pub lease: Option<Value>,
     pub now: i64,
+    pub release: &'static str,
     pub api: ApiFaults,
     /// A webhook refuses every change of this Node.
     pub guarded: Option<String>,
@@ -105,8 +106,8 @@ pub struct World {
     pub broken_transition: Option<(Progress, Progress)>,
 }
 
-pub fn daemon_set() -> Value {
-    let container = json!({"name": KUBE_PROXY, "image": "kube-proxy:v1.34.3", 
+pub fn daemon_set(release: &str) -> Value {
+    let container = json!({"name": KUBE_PROXY, "image": format!("kube-proxy:{release}"), 
         "command": ["kube-proxy", "--config=/var/lib/kube-proxy/config.conf"],
         "volumeMounts": [{"name": KUBE_PROXY, "mountPath": "/var/lib/kube-proxy"}]});
     let volume = json!({"name": KUBE_PROXY, "configMap": {"name": KUBE_PROXY}});
@@ -129,19 +130,23 @@ pub fn object(target: &ObjectRef, mut fields: Value) -> Value {
 
 impl World {
     pub fn new() -> Self {
-        let config =
-            json!({"data": {"config.conf": "kind: KubeProxyConfiguration\nmode: iptables\n"}});
+        Self::running("v1.34.3", Mode::Iptables)
+    }
+
+    pub fn running(release: &'static str, mode: Mode) -> Self {
+        let config = json!({"data": {"config.conf": format!("kind: KubeProxyConfiguration\nmode: {mode}\n")}});
         let service = json!({"spec": {"clusterIP": "10.96.0.1", "ports": [{"port": 443}]}});
         let template = json!({"spec": {"containers": [{"name": AGENT, "args": ["--master=https://192.0.2.1:6443"]}]}});
         let agent =
             json!({"spec": {"template": template}, "status": {"desiredNumberScheduled": 1}});
         let mut world = Self {
             now: 1,
+            release,
             ..Self::default()
         };
         for (target, fields) in [
             (kubeadm::config_map(), config),
-            (kubeadm::daemon_set(), daemon_set()),
+            (kubeadm::daemon_set(), daemon_set(release)),
             (snapshot::api_service(), service),
             (DAEMON_SET.in_system(AGENT), agent),
         ] {

@@ -202,6 +202,7 @@ impl Member {
             Course::Failed(_) => {}
             _ if applied.failures.is_empty() || stays && !applied.is_cut_short => {
                 spec.tasks = Stage::Conclude.node_tasks().into();
+                self.order_act();
             }
             _ => spec.course = Course::CutShort,
         }
@@ -217,7 +218,10 @@ impl Member {
             false => verdict::Baseline::Peer(&run.samples[spec.sample]),
         };
         VerifySpec {
-            mode: run.mode.filter(|_| spec.runs_kube_proxy),
+            mode: match spec.change {
+                Some(Change::Restore) => spec.mode_before(run.mode),
+                _ => run.mode.filter(|_| spec.runs_kube_proxy),
+            },
             purge: match spec.change {
                 Some(Change::Restore | Change::HandOver) => Purge::NotDue,
                 _ if run.operation == Operation::Remove || spec.runs_kube_proxy => Purge::Due,

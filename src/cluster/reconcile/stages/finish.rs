@@ -75,6 +75,7 @@ impl Reconciler<'_> {
             self.run.had_affinity,
         ) = (true, 0, false);
         for spec in self.members.iter_mut().map(|it| &mut it.host.spec) {
+            spec.proxy = None;
             spec.earlier_purges.clone_from(&spec.status.purges);
         }
         Stage::Survey.into()

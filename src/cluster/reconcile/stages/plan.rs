@@ -26,7 +26,7 @@ impl Reconciler<'_> {
         // `verify` reads the replacement's settings only to compare them with Kubespray's.
         needs.replacements |=
             self.run.operation == Operation::Verify && self.members.suggest_kubespray();
-        let cluster = self.server.snapshot(&Scope::Cluster, needs);
+        let cluster = self.read(&Scope::Cluster, needs);
         match cluster.and_then(|it| self.check_and_schedule(&it)) {
             // This way the run names the half-done nodes, and frees the Lease.
             Err(error) if !concerns_this_call(&error) => {

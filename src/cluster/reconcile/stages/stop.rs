@@ -71,7 +71,7 @@ impl Reconciler<'_> {
         let (mut rollback, mut staying, mut verified) = (None, Vec::new(), Vec::new());
         for member in self.members.in_state_mut(State::Changing) {
             let (node, spec) = (member.node(cluster), &member.host.spec);
-            let back = member.way_back().filter(|_| cluster.daemon_set().is_some());
+            let back = member.way_back().filter(|_| cluster.has_kube_proxy());
             let is_untouched = node.map(|it| cluster.progress(rollout, it)) == Some(spec.progress)
                 && !spec.progress.is_half_done();
             let is_sound = member.is_sound();
@@ -117,6 +117,7 @@ impl Reconciler<'_> {
                 .map_or(Course::GoesOn, Course::Failed);
             if spec.course == Course::GoesOn {
                 spec.tasks = Stage::Stop.node_tasks().into();
+                member.order_act();
             }
         }
         Ok(())
@@ -153,7 +154,7 @@ impl Member {
         let runs_kube_proxy = self.host.spec.runs_kube_proxy;
         let has_other_mode = run.operation == Operation::Switch && !self.changes(Change::HandOver);
         VerifySpec {
-            mode: mode.filter(|_| runs_kube_proxy),
+            mode: self.host.spec.mode_before(mode),
             purge: match has_other_mode && runs_kube_proxy {
                 true => Purge::Due,
                 false => Purge::NotDue,

@@ -34,7 +34,9 @@ impl Reconciler<'_> {
             hazards,
             ..Needs::default()
         };
-        let cluster = self.server.snapshot(&Scope::Cluster, needs)?;
+        self.choose_a_config()?;
+        let cluster = self.read(&Scope::Cluster, needs)?;
+        self.run.has_daemon_set = cluster.daemon_set().is_some();
         let outcome = &mut self.run.outcome;
         if outcome.started == 0 {
             outcome.started = self.server.now();
@@ -60,6 +62,7 @@ impl Reconciler<'_> {
         (self.run.final_mode, self.run.wanted_config) = (aim.final_mode, aim.wanted_config);
         (self.run.shared_cidrs).extend(config_source::ranges_on_flags(&cluster));
         self.read_for_the_new_mode(&cluster)?;
+        self.write_wanted_configs();
         self.note_felix(&cluster);
         self.update_specs(&cluster)?;
         for member in self.members.iter_mut() {
@@ -86,6 +89,7 @@ impl Reconciler<'_> {
             peers: self.call.peers.clone(),
             batches_follow: self.goes_on_to_batches(),
             is_planned: self.call.batching == Batching::Planned,
+            is_on_nodes: earlier.is_on_nodes,
             is_second_part: earlier.is_second_part,
             holds_lock: earlier.holds_lock,
             hosts_done: earlier.hosts_done,
@@ -103,6 +107,7 @@ impl Reconciler<'_> {
             host.results.clear();
             host.spec = NodeSpec {
                 node: std::mem::take(&mut host.spec.node),
+                proxy: host.spec.proxy.take(),
                 earlier_purges: std::mem::take(&mut host.spec.earlier_purges),
                 ..NodeSpec::default()
             };
@@ -213,7 +218,7 @@ impl Reconciler<'_> {
     pub fn update_specs(&mut self, cluster: &Snapshot) -> Result<()> {
         let (rollout, pending) = (self.rollout(), self.procedure.pending(self.view(cluster))?);
         self.run.to_go = pending.len();
-        let daemon_set = cluster.own_daemon_set();
+        let daemon_set = cluster.own_daemon_set().filter(|_| !self.run.is_on_nodes);
         let hiding = cluster.pods_in(NAMESPACE);
         let hiding = hiding.filter(|it| it.spec.hides_programs);
         let hiding: Names = hiding.filter_map(|it| it.spec.node.clone()).collect();
@@ -226,7 +231,8 @@ impl Reconciler<'_> {
                 addresses: node.primary_addresses(),
                 kubelet_version: node.info().kubelet_version.clone(),
                 progress: cluster.progress(rollout, node),
-                runs_kube_proxy: daemon_set.as_ref().is_some_and(|it| runs_on(it, node)),
+                runs_kube_proxy: member.host.spec.proxy.is_some()
+                    || daemon_set.as_ref().is_some_and(|it| runs_on(it, node)),
                 pod_hides: hiding.contains(node.name()),
                 ..std::mem::take(&mut member.host.spec)
             };
