@@ -57,7 +57,8 @@ def test_kubesprays_variable_moves_batch_by_batch_and_back_in_a_rollback(cluster
     assert set(variables(cluster).values()) == {"Enabled"}
     assert pod_uids(cluster, "calico-node")["node2"] == second["node2"]
     found = cluster.api.get(CALICO)
-    assert (found["spec"]["updateStrategy"], "unproxy" in str(found)) == (strategy, False)
+    assert found["spec"]["updateStrategy"] == strategy
+    assert "unproxy.kube" not in str(found)
 
 
 def test_a_felix_configuration_moves_also_after_the_switch(cluster, play):
@@ -79,7 +80,7 @@ def test_a_felix_configuration_moves_also_after_the_switch(cluster, play):
     )
     play(SWITCH, unproxy_mode="nftables")
     assert configurations(cluster) == {"default": "Enabled", "node.node3": None}
-    assert "unproxy" not in str(cluster.api.items(CONFIGURATIONS))
+    assert "unproxy.kube" not in str(cluster.api.items(CONFIGURATIONS))
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["nft", "legacy"])

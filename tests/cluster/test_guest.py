@@ -3,10 +3,36 @@
 import re
 
 from lab import measure_switches as switches
+from lab.api import eventually, path
 from lab.baseline import marks, unchanged
 from lab.hosts import Lab
+from lab.replacements import WEB_SERVICE, manifest
 
 VIP = "192.168.77.200:6443"
+
+
+def assert_a_cluster_ip_can_be_used_again(cluster):
+    """While its route stays. The new Service has the port of the node's own SSH server."""
+    node, (address, _) = cluster.nodes[0], WEB_SERVICE
+    assert address in node.sh("ip route show table local proto 117")
+
+    def answers():
+        talk = f"exec 3<>/dev/tcp/{address}/22 && echo hello >&3 && head -n 1 <&3"
+        clients = [node, cluster.pod(node)]
+        return {it.run("timeout", "5", "bash", "-c", talk, check=False).stdout for it in clients}
+
+    endpoints = cluster.api.get(path("Endpoints", "web", "default"))["subsets"]
+    cluster.api.delete(path("Service", "web", "default"))
+    eventually("it is gone", lambda: address not in node.sh("nft list table ip kube-proxy"))
+    assert answers() == {""}
+    other = [
+        manifest(
+            "v1", "Service", "new", "default", spec={"clusterIP": address, "ports": [{"port": 22}]}
+        ),
+        manifest("v1", "Endpoints", "new", "default", subsets=endpoints),
+    ]
+    cluster.install(other)
+    eventually("the new Service answers", lambda: answers() == {"hello\n"}, 60)
 
 
 def test_ipvs_to_nftables_loses_no_connection():
@@ -50,3 +76,12 @@ def test_without_a_pod_range_the_host_is_served_and_no_table_stays():
             assert outcome.attempts > 10
             assert (outcome.failures, outcome.open_connection_survived) == ([0], True)
         assert [line for line in cluster.state(cluster.nodes[0]) if "unproxy" in line] == []
+
+
+def test_what_stays_for_carried_connections_does_not_harm_a_new_service():
+    with Lab() as lab:
+        cluster = switches.create(lab, "ipvs", guest=True)
+        hold = 'setsid --fork sleep 1800 3<>"/dev/tcp/$1/$2" &>/dev/null'
+        cluster.nodes[0].sh(hold, *map(str, WEB_SERVICE))
+        assert "Next" not in switches.by_playbook(cluster, "nftables")
+        assert_a_cluster_ip_can_be_used_again(cluster)

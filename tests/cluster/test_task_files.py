@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab import node_state, own_proxy, traffic
+from lab import node_state, own_proxy, tools, traffic
 from lab.baseline import DAEMON_SET, marks
 from lab.cluster import Cluster
 from lab.hosts import Lab
@@ -35,6 +35,15 @@ def play(cluster, name, *flags, fails=False, **variables):
 
 def modes(cluster):
     return [node_state.synced_mode(node) for node in cluster.nodes]
+
+
+def restore_with_a_kubeconfig_on_the_controller(cluster):
+    """Ansible runs on the lab's host `control`, since only a lab host reaches the API server."""
+    cluster.nodes[0].run("rm", "/etc/kubernetes/admin.conf")
+    given = {"unproxy_api_host": "localhost", "unproxy_kubeconfig": "/etc/kubernetes/admin.conf"}
+    inventory = cluster.inventory(**task_files(cluster), **given)
+    words = [tools.ansible(), f"--inventory={inventory}", RESTORE]
+    cluster.control.host.run(*words, env=tools.ansible_environment())
 
 
 def test_a_switch(cluster):
@@ -76,7 +85,7 @@ def test_a_removal_and_a_restore(cluster):
     play(cluster, REMOVE)
     assert not any(map(node_state.kube_proxy_pids, cluster.nodes))
     assert all(cluster.state(it) == cluster.own_state(it) for it in cluster.nodes)
-    play(cluster, RESTORE)
+    restore_with_a_kubeconfig_on_the_controller(cluster)
     assert (modes(cluster), marks(cluster)) == (["iptables"] * 2, {})
     outcome = client.stop()
     assert (outcome.failures, outcome.open_connection_survived) == ([0], True)
@@ -87,5 +96,6 @@ def test_a_removal_and_a_restore(cluster):
     cluster.api.create(
         cluster.daemon_set | {"metadata": {"name": "kube-proxy", "namespace": "kube-system"}}
     )
-    assert "is not the DaemonSet's" in play(cluster, REMOVE, fails=True)
+    said = play(cluster, REMOVE, fails=True, unproxy_api_host="control")
+    assert "is not the DaemonSet's" in said
     assert modes(cluster) == ["iptables"] * 2
