@@ -68,7 +68,7 @@ def task(node: hosts.Host, name: str, spec: dict[str, Any]) -> tuple[dict[str, A
 
 
 def time_a_round(listener: socket.socket, services: int) -> dict[str, float]:
-    """The kernel takes each packet through the node on this thread, so its CPU time has all of it."""
+    """The kernel takes each packet through the node on this thread, and so in its CPU time."""
     start = {name: clock() for name, clock in CLOCKS.items()}
     for number in range(EACH_ROUND):
         with socket.socket() as near:

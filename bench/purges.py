@@ -24,15 +24,15 @@ from lab import hosts, nodes, tools
 OURS = "unproxy"
 PURGE = "{ipvs_purge} --diff >/run/ipvs.json && {netfilter_purge} --diff >/run/netfilter.json"
 BOOT = {"boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip()}
-SPEC = {"machine": BOOT, "change": "remove", "verify": {"purge": "due"}}
+AFTER = {"machine": BOOT, "change": "remove", "verify": {"purge": "due"}}
 HOST = {
     "settings": {"variables": {"unproxy_node_name": "node"}},
-    "spec": SPEC | {"status": {"state": "changing"}},
+    "spec": AFTER | {"status": {"state": "changing"}},
     "results": {"before": {"traffic": {"is_listening": True}}},
 }
 CALL = {"run": {"operation": "remove", "batches_follow": True}, "hosts": [HOST]}
-# Two tasks of `remove` on a node. The first begins to listen. The second detaches, compares the real
-# connections, purges and looks again. There is nothing to probe.
+# Two tasks of `remove` on a node. The first begins to listen. The second detaches, compares the
+# real connections, purges and looks again. There is nothing to probe.
 CHECKS = "{rollout_node} /run/check >/run/check.json"
 ROLLOUT = "{rollout_node} /run/after >/run/after.json"
 LOOKS = {"--check": PURGE.replace("--diff", "--check --diff"), "checks": CHECKS}

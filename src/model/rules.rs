@@ -33,6 +33,8 @@ pub struct Table {
     pub other_users: Vec<OtherUser>,
     /// It may have more chains, which none of these jumps to.
     pub is_partial: bool,
+    /// How many more objects it has, which a preview takes for the chains of ended endpoints.
+    pub unlisted: usize,
 }
 
 impl Table {
@@ -47,6 +49,7 @@ impl Table {
             chains: Vec::new(),
             other_users: Vec::new(),
             is_partial: false,
+            unlisted: 0,
         }
     }
 

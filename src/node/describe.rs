@@ -194,6 +194,11 @@ fn table_lines(table: &Table, doomed: &TablePlan) -> Vec<String> {
         ));
         rest = &rest[count..];
     }
+    if let count @ 1.. = table.unlisted {
+        lines.push(format!(
+            "any of kube-proxy's among the chains that nothing jumps to ({count}, not read)"
+        ));
+    }
     lines
 }
 

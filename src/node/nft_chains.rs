@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::kernel::nftables::{Hints, Interest, Ruleset, is_worth_walking};
+use crate::kernel::nftables::{Hints, Interest, Missed, Ruleset, is_worth_walking};
 use crate::model::{Chain, Table};
 use crate::ownership::catalog;
 
@@ -11,6 +11,8 @@ use crate::ownership::catalog;
 pub enum Wanted {
     #[default]
     All,
+    /// All, but for those that nothing jumps to in a table with very many.
+    Preview,
     Reachable,
     /// Those that packets pass before they reach a Service's own.
     Entrances,
@@ -32,7 +34,11 @@ pub fn find(ruleset: &mut Ruleset, tables: &mut [Table], wanted: Wanted) -> Resu
             }
             _ => interest,
         },
-        accepts_partial: wanted != Wanted::All,
+        missed: match wanted {
+            Wanted::All => Missed::Listed,
+            Wanted::Preview => Missed::Counted,
+            Wanted::Reachable | Wanted::Entrances => Missed::Left,
+        },
     };
     ruleset.read_chains(tables, Some(&hints))
 }

@@ -73,7 +73,7 @@ impl NftPart {
 enum Depth {
     Part(Wanted),
     Whole,
-    WithFirewalls,
+    WithFirewalls(Wanted),
 }
 
 /// Observes and plans. `Busy` if another program changed the node meanwhile.
@@ -127,9 +127,27 @@ fn in_part(policy: &Policy, wanted: Wanted) -> Depth {
     }
 }
 
-/// Also reads the firewalls that hold nothing of kube-proxy's.
+/// For check mode. It does not list a very large table for the sake of its stale chains.
+pub fn preview(policy: &Policy, scope: Scope) -> Result<(Observation, Plan)> {
+    preview_at(policy, scope, Depth::Part)
+}
+
+/// A `preview` that also reads the firewalls that hold nothing of kube-proxy's.
 pub fn look_at_firewalls_too(policy: &Policy) -> Result<(Observation, Plan)> {
-    look_until_settled(policy, Scope::Both, Depth::WithFirewalls, None)
+    preview_at(policy, Scope::Both, Depth::WithFirewalls)
+}
+
+fn preview_at(
+    policy: &Policy,
+    scope: Scope,
+    depth: fn(Wanted) -> Depth,
+) -> Result<(Observation, Plan)> {
+    let (seen, plan) = look_until_settled(policy, scope, depth(Wanted::Preview), None)?;
+    // "Nothing to do" needs every chain.
+    if plan.is_empty() && seen.node.tables.iter().any(|it| it.unlisted > 0) {
+        return look_until_settled(policy, scope, depth(Wanted::All), None);
+    }
+    Ok((seen, plan))
 }
 
 /// The network plugins whose devices the node has.
@@ -218,10 +236,13 @@ fn observe(
         .any(|it| it.references > 0 && catalog::COUNTERS.contains(&it.name.as_str()));
     let needs = Needs {
         every_table: holds_counter || !set_names.is_empty(),
-        firewalls: depth == Depth::WithFirewalls,
-        cluster_ips: matches!(depth, Depth::WithFirewalls | Depth::Part(Wanted::Entrances)),
+        firewalls: matches!(depth, Depth::WithFirewalls(_)),
+        cluster_ips: matches!(
+            depth,
+            Depth::WithFirewalls(_) | Depth::Part(Wanted::Entrances)
+        ),
         chains: match depth {
-            Depth::Part(wanted) if set_names.is_empty() => wanted,
+            Depth::Part(wanted) | Depth::WithFirewalls(wanted) if set_names.is_empty() => wanted,
             _ => Wanted::All,
         },
         set_names,

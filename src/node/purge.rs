@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::carry::Carry;
 use super::flows::Journal;
-use super::observe::{NftPart, look, look_quickly};
+use super::observe::{NftPart, look, look_quickly, preview};
 use super::options::{self, *};
 use super::retry::while_busy;
 use super::saved::SavedRules;
@@ -393,6 +393,7 @@ impl<'a> Purge<'a> {
         let (policy, scope, is_quick) = (&self.options.policy, self.scope, self.may_look_quickly);
         let look = |earlier| match is_quick {
             true => look_quickly(policy, scope, earlier),
+            false if self.options.check_mode => preview(policy, scope),
             false => look(policy, scope),
         };
         let (mut seen, mut plan) = look(self.read.take())?;

@@ -243,3 +243,30 @@ fn other_programs_nat_rules_are_found_without_a_listing() {
         assert_eq!(found(), expected);
     });
 }
+
+#[test]
+fn a_preview_counts_the_stale_chains_of_a_very_large_table_and_lists_a_small_one() {
+    let endpoints = (0..30_000).map(|number| {
+        let name = format!("KUBE-SEP-{number:016o}")
+            .replace('0', "A")
+            .replace('1', "B");
+        format!("add chain ip nat {name}; add rule ip nat {SERVICE} jump {name}\n")
+    });
+    let endpoints: String = endpoints.collect();
+    on_new_node("nft", |node| {
+        node.sh(IPTABLES_MODE);
+        node.write("/run/endpoints", &endpoints);
+        node.sh("nft -f /run/endpoints
+            nft 'add chain ip nat KUBE-SEP-ZZZZZZZZZZZZZZZZ; add chain ip filter KUBE-LATER'");
+        let foreseen = node.run(NETFILTER, in_check_mode(&json!({"_ansible_diff": true})));
+        assert_says(&foreseen["diff"], &["nothing jumps to (1, not read)"]);
+        assert_says(&foreseen["kept"], &["KUBE-LATER"]);
+        let chains = |counts: &Value| counts["chains"].as_u64().unwrap();
+        let found = chains(&node.run(INFO, json!({}))["found"]);
+        assert_eq!(found, chains(&foreseen["removed"]));
+        assert_eq!(
+            chains(&node.run(NETFILTER, json!({}))["removed"]),
+            found + 1
+        );
+    });
+}

@@ -8,7 +8,9 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 
-use super::{CHAIN_NAME, Hints, Ruleset, SUBSYSTEM, TABLE, dump, family_of};
+use super::{
+    CHAIN_NAME, Hints, Missed, Ruleset, SUBSYSTEM, TABLE, dump, family_of, is_worth_walking,
+};
 use crate::kernel::netlink::{ACK, Attributes, Requests, Socket};
 use crate::kernel::{c_bytes, c_string};
 use crate::model::{Chain, Table};
@@ -61,23 +63,29 @@ impl Ruleset {
     /// with less than `Interest::All` come last.
     pub fn read_chains(&mut self, tables: &mut [Table], hints: Option<&Hints>) -> Result<()> {
         let mut found = Vec::new();
-        for table in tables.iter() {
-            found.push(match hints {
+        let missed = hints.map_or(Missed::Listed, |it| it.missed);
+        for table in tables.iter_mut() {
+            let own = match hints {
                 Some(hints) => self.walk(table, hints)?,
                 None => Found::default(),
-            });
+            };
+            if missed == Missed::Counted && is_worth_walking(own.walked.len()) {
+                table.unlisted = self.objects_in(table).saturating_sub(own.walked.len());
+            }
+            found.push(own);
         }
         // A count includes what another's open transaction adds or deletes. If that is committed,
         // the generation tells. If not, the kernel still refuses to delete a chain that is in use.
         let missing = hints.and_then(|_| {
             let of_table = |(table, found): (&Table, &Found)| {
-                self.objects_in(table).checked_sub(found.walked.len())
+                self.objects_in(table)
+                    .checked_sub(found.walked.len() + table.unlisted)
             };
             tables.iter().zip(&found).map(of_table).sum()
         });
         let is_whole = tables.is_empty() || missing == Some(0);
         let is_partial = !is_whole
-            && hints.is_some_and(|it| it.accepts_partial)
+            && missed == Missed::Left
             && self.socket.make_room(ANY_TRANSACTION)? >= ANY_TRANSACTION;
         if !is_whole && !is_partial {
             self.list(tables, &mut found, missing)?;
@@ -100,7 +108,8 @@ impl Ruleset {
         let outcome = self.socket.query(&request, |payload| {
             let message = Attributes::of_message(payload)?;
             let owner = c_bytes(message.require(TABLE)?);
-            let Some(table) = tables.iter().position(|it| it.name.as_bytes() == owner) else {
+            let is_wanted = |table: &Table| table.name.as_bytes() == owner && table.unlisted == 0;
+            let Some(table) = tables.iter().position(is_wanted) else {
                 return Ok(());
             };
             let real_name = c_bytes(message.require(CHAIN_NAME)?);

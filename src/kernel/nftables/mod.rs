@@ -21,7 +21,7 @@ use crate::model::{Family, Rule, Table, Target};
 pub use batch::{Delete, InUse, Object};
 pub use rule::{decode as decode_rule, jump as decode_jump};
 pub use sets::Element;
-pub use walk::{Hints, Interest, is_worth_walking};
+pub use walk::{Hints, Interest, Missed, is_worth_walking};
 
 const SUBSYSTEM: u16 = 10;
 const GET_TABLE: u16 = SUBSYSTEM << 8 | 1;

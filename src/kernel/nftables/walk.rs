@@ -18,8 +18,17 @@ pub struct Hints<'a> {
     /// Chains that may exist though nothing jumps to them.
     pub starts: &'a [&'a str],
     pub interest: fn(&str) -> Interest,
-    /// The caller can do without the chains that a walk misses, if its deletes take one transaction.
-    pub accepts_partial: bool,
+    pub missed: Missed,
+}
+
+/// What becomes of the chains that a walk misses.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Missed {
+    Listed,
+    /// The caller can do without them, if its deletes take one transaction.
+    Left,
+    /// Only counted in a table where the walk has found very many, and listed in the others.
+    Counted,
 }
 
 /// How much to ask about a chain.
