@@ -1,26 +1,31 @@
 """Times each batch of `remove` as its operator sees it, over a real sshd and sudo on each node.
 
-The controller, the control plane and all nodes share this machine's cores, and the links have no
-delay. kubelet and the replacement are stand-ins.
+The controller, the control plane and all nodes share this machine's cores. A relay in front of each
+sshd delays the data, and counts the round trips. kubelet and the replacement are stand-ins.
 """
 
 import argparse
 import contextlib
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from slow_link import SlowLink
+
 from lab import ssh, tools
 from lab.cluster import Cluster
 from lab.hosts import Lab
 
+RELAY_PORT = 2222
 
-def inventory(cluster: Cluster, key: Path) -> Path:
+
+def inventory(cluster: Cluster, key: Path, *, pipelining: bool) -> Path:
     variables = ssh.settings(key.parent) | {"ansible_ssh_private_key_file": str(key)}
-    file = cluster.inventory(ansible_pipelining=True, **variables)
+    file = cluster.inventory(ansible_pipelining=pipelining, ansible_port=RELAY_PORT, **variables)
     content = json.loads(file.read_text())
     content["all"]["hosts"] = {
         node.name: {"ansible_host": cluster.address(node)} for node in cluster.nodes
@@ -29,10 +34,10 @@ def inventory(cluster: Cluster, key: Path) -> Path:
     return file
 
 
-def time_batches(cluster: Cluster, key: Path) -> None:
+def time_batches(cluster: Cluster, hosts: Path) -> None:
     process = cluster.control.host.start(
         tools.ansible(),
-        f"--inventory={inventory(cluster, key)}",
+        f"--inventory={hosts}",
         "unproxy.kube.remove",
         env=tools.ansible_environment(),
         stdout=subprocess.PIPE,
@@ -59,14 +64,23 @@ def time_batches(cluster: Cluster, key: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hosts", type=int, default=21)
-    size = parser.parse_args().hosts
+    parser.add_argument("--hosts", type=int, default=20)
+    parser.add_argument("--delay", type=float, default=50, help="of a round trip, in milliseconds")
+    parser.add_argument("--pipelining", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args()
     with Lab() as lab, contextlib.ExitStack() as servers:
-        cluster, key = Cluster.create(lab, size=size), lab.folder / "key"
+        cluster, key = Cluster.create(lab, size=options.hosts), lab.folder / "key"
         cluster.install_replacement()
+        links = []
         for node in cluster.nodes:
-            servers.enter_context(ssh.server(node, cluster.address(node), key))
-        time_batches(cluster, key)
+            address = cluster.address(node)
+            servers.enter_context(ssh.server(node, address, key))
+            link = SlowLink(node, (address, RELAY_PORT), (address, 22), options.delay / 1000)
+            links.append(servers.enter_context(contextlib.closing(link)))
+        time_batches(cluster, inventory(cluster, key, pipelining=options.pipelining))
+        api_host, *others = (it.round_trips for it in links)
+        print(f"\nRound trips: {statistics.median(others):.0f} to the median host,", end=" ")
+        print(f"and {api_host} to the one that also calls the API server.")
 
 
 if __name__ == "__main__":
