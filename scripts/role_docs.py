@@ -20,15 +20,14 @@ CONNECTION = ("api_host", "kubeconfig", "context", "node_name", "kubespray", "re
 RANGES = ("exclude_cidrs", "shared_cidrs", "service_cidrs")
 OF_A_REMOVAL = ("rehearse", "restart_agents")
 OF_A_PURGE = ("conntrack", "saved_rules", "keep_connections")
+OF_A_WAY_FORWARD = ("drain", "drain_timeout", "move_felix", "apply_tasks")
 TAKES: dict[str, Callable[[str], bool]] = {
     "audit": lambda name: (
         name in (*CONNECTION, *RANGES, "saved_rules", "skip_checks", "restart_agents")
     ),
     "remove": lambda name: name != "move_felix",
     "reset": lambda name: name in (*RANGES, "conntrack", "saved_rules", "wait_timeout"),
-    "restore": lambda name: (
-        name not in (*OF_A_REMOVAL, *OF_A_PURGE, "drain", "drain_timeout", "move_felix", "apply_tasks")
-    ),
+    "restore": lambda name: name not in (*OF_A_REMOVAL, *OF_A_PURGE, *OF_A_WAY_FORWARD),
     "switch_mode": lambda name: name not in OF_A_REMOVAL,
     "verify": lambda name: name in CONNECTION or name.startswith("probe"),
 }

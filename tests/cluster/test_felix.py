@@ -1,4 +1,4 @@
-"""Moving Felix with kube-proxy. Calico's objects and its rules are stand-ins: tests/trials has Felix."""
+"""Moving Felix with kube-proxy. Calico's objects and its rules are stand-ins."""
 
 import re
 import subprocess

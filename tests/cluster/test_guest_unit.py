@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from lab import dataplane, own_proxy, tools
 from lab import measure_switches as switches
+from lab import own_proxy, tools
 from lab.api import eventually
 from lab.baseline import marks
 from lab.hosts import Lab

@@ -76,7 +76,8 @@ def test_molecule_accepts_a_copy_of_the_example_scenario(installed, collection, 
     said = subprocess.check_output(
         command, cwd=tmp_path, env=env, input="", stderr=subprocess.STDOUT, text=True
     )
-    assert "--syntax-check" in said and "successful=1" in said
+    assert "--syntax-check" in said
+    assert "successful=1" in said
 
 
 @pytest.mark.parametrize("core", tools.ANSIBLE_CORES)

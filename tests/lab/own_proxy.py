@@ -58,7 +58,8 @@ if pid=$(cat /run/kube-proxy.pid 2>/dev/null); then
   rm /run/kube-proxy.pid
 fi
 if [ -n "${{1:-}}" ]; then
-  PATH=/run/lab/bin:$PATH setsid {program} {flags} --proxy-mode="$1" &>>/run/kube-proxy.log </dev/null &
+  PATH=/run/lab/bin:$PATH
+  setsid {program} {flags} --proxy-mode="$1" &>>/run/kube-proxy.log </dev/null &
   echo $! >/run/kube-proxy.pid
 fi
 """

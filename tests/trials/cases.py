@@ -60,7 +60,7 @@ def backends(it: Scene) -> set[str]:
 
 
 def fail_on_node1(it: Scene, mode: str) -> None:
-    """A switch to nftables mode, whose part that leads to `mode` is rolled back on the last node."""
+    """A switch to nftables mode, whose part that leads to `mode` fails on the last node."""
     check = it.cluster.lab.folder / "check.yml"
     ask = "busybox wget -qO- http://127.0.0.1:10249/proxyMode"
     fails = f"inventory_hostname == 'node1' and running.stdout.endswith('{mode}')"

@@ -187,7 +187,9 @@ class Scene:
                 ),
             }
         with ThreadPoolExecutor(len(ways)) as threads:
-            clients = list(threads.map(lambda way: traffic.Client(*way, may_wait), ways.values()))
+            clients = list(
+                threads.map(lambda way: traffic.Client(way[0], way[1], may_wait), ways.values())
+            )
             watcher = self._start_watcher()
             try:
                 yield
