@@ -1,17 +1,14 @@
 """kube-proxy as a unit of the real systemd, on a guest. The replacement is a stand-in."""
 
-import os
-import signal
 import subprocess
 
 import pytest
 
 from lab import measure_switches as switches
 from lab import own_proxy, tools
-from lab.api import eventually
 from lab.baseline import marks
 from lab.hosts import Lab
-from lab.runs import REMOVE, RESTORE, SWITCH, command, killed_after_a_batch, yaml_file
+from lab.runs import REMOVE, RESTORE, SWITCH, killed_after_a_batch, killed_when, yaml_file
 
 PATIENT = {"unproxy_wait_timeout": 600}
 CONNECT = "timeout 60 bash -c '</dev/tcp/10.96.0.80/80'"
@@ -116,10 +113,8 @@ def test_a_removal_is_rolled_back_killed_and_restored_and_outlasts_an_installer(
 
 
 def cut_the_power(cluster, playbook, is_half_way, **variables):
-    words, env = command(cluster, playbook, **PATIENT, **variables), tools.ansible_environment()
-    with subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, start_new_session=True) as run:
-        eventually("it is half way", lambda: run.poll() is not None or is_half_way())
-        os.killpg(run.pid, signal.SIGKILL)
+    with killed_when(cluster, playbook, is_half_way, **PATIENT, **variables):
+        pass
     own_proxy.reboot(cluster)
     assert marks(cluster) == {"node1": "started"}
     own_proxy.await_mode(cluster, cluster.nodes[0], "ipvs")

@@ -6,7 +6,8 @@ import os
 import secrets
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,21 +48,38 @@ def command(cluster: Cluster, playbook: str, **variables: Any) -> list[str | Pat
 
 
 @contextlib.contextmanager
+def killed_when(
+    cluster: Cluster, playbook: str, is_due: Callable[[], object], **variables: Any
+) -> Iterator[None]:
+    """The body runs once `is_due` says so. SIGKILL follows."""
+    words, env = command(cluster, playbook, **variables), tools.ansible_environment()
+    log = cluster.lab.folder / "killed.log"
+    # SSH may have left this process's own output non-blocking, which Ansible refuses.
+    with (
+        open(log, "wb") as out,
+        subprocess.Popen(
+            words, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True
+        ) as run,
+    ):
+        try:
+            eventually("it is due", lambda: run.poll() is not None or is_due())
+            assert run.returncode is None, log.read_text()
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
 def killed_after_a_batch(cluster: Cluster, playbook: str, **variables: Any) -> Iterator[None]:
     """The body runs while the first batch is changed and not yet recorded. SIGKILL follows."""
     waits = {
         "raw": f"touch {WAITING}; timeout 600 sh -c 'while [ -e {WAITING} ]; do sleep .1; done'"
     }
     hook, witness = yaml_file(cluster, waits | {"delegate_to": "control"}), cluster.control.host
-    words = command(cluster, playbook, unproxy_after_batch=hook, **variables)
-    env = tools.ansible_environment()
-    with subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, start_new_session=True) as run:
-        try:
-            look = f"ls {WAITING} 2>/dev/null || true"
-            eventually("it waits", lambda: run.poll() is not None or witness.sh(look))
-            assert run.returncode is None
+    is_waiting = partial(witness.sh, f"ls {WAITING} 2>/dev/null || true")
+    try:
+        with killed_when(cluster, playbook, is_waiting, unproxy_after_batch=hook, **variables):
             yield
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(run.pid, signal.SIGKILL)
-            witness.run("rm", "-f", WAITING)
+    finally:
+        witness.run("rm", "-f", WAITING)
