@@ -62,7 +62,7 @@ test-cluster: setup-base ## Test with real kubelet and pods: ONLY ON A THROW-AWA
 
 test-plugins: setup-base ## Test beside real Calico and kube-router, from the folder UNPROXY_PLUGINS (docs/development/trials.md)
 	@test -d '$(UNPROXY_PLUGINS)' || { echo 'Set UNPROXY_PLUGINS to the folder of the plugins: see docs/development/trials.md' >&2; exit 1; }
-	$(AT_ONCE) build setup-packages setup-python setup-kubernetes setup-guests
+	$(AT_ONCE) build setup-packages setup-python setup-kubernetes setup-guests setup-kube-proxy-1.32
 	$(PYTEST) --capture=no tests/trials/cases.py
 
 lint: setup-linters ## Run all linters
@@ -82,8 +82,7 @@ bench: setup-base ## Measure the modules and the reset playbook beside their pee
 	$(VENV)/python bench/listening.py
 
 bench-switch: setup-base ## Count the connections that each switch of mode and each removal fails
-	$(AT_ONCE) build setup
-	scripts/setup-kubernetes $(TOOLS)/kubernetes-node-1.32 kubernetes-node 1.32.3 kube-proxy
+	$(AT_ONCE) build setup setup-kube-proxy-1.32
 	$(VENV)/python -m lab.measure_switches
 	$(VENV)/python -m lab.measure_switches --kube-proxy 1.32 --by playbook ipvs iptables nftables iptables
 
@@ -179,7 +178,7 @@ test-guest-playbooks:
 	$(PYTEST) tests/cluster/test_guest*.py
 
 .PHONY: setup-base setup-static setup-linters setup-cross setup-lab setup-packages setup-python setup-other-ansible
-.PHONY: setup-kubernetes setup-old-kube-proxy setup-guests
+.PHONY: setup-kubernetes setup-old-kube-proxy setup-kube-proxy-1.32 setup-guests
 setup-base:
 	@scripts/setup base
 
@@ -199,6 +198,9 @@ setup-kubernetes: setup-lab
 setup-old-kube-proxy: setup-lab
 	@scripts/setup-kubernetes $(TOOLS)/kubernetes-node-1.23 kubernetes-node 1.23.6 kube-proxy
 	@scripts/setup-kubernetes $(TOOLS)/kubernetes-node-1.18 kubernetes-node 1.18.8 kube-proxy
+
+setup-kube-proxy-1.32: setup-lab
+	@scripts/setup-kubernetes $(TOOLS)/kubernetes-node-1.32 kubernetes-node 1.32.3 kube-proxy
 
 setup-guests: setup-packages
 	@tests/lab/guest --prepare --kernel 5.10

@@ -1,7 +1,7 @@
 ---
 namespace: unproxy
 name: kube
-version: 0.3.0
+version: 0.4.0
 readme: README.md
 description: Remove all that is kube-proxy's, and nothing else, from clusters and nodes
 authors:

@@ -7,7 +7,7 @@ spec:
     spec:
       initContainers:
         - name: ipvs-purge
-          image: registry.example/unproxy:0.3.0
+          image: registry.example/unproxy:0.4.0
           command:
             - /ipvs_purge
             - keep_mode=configured
@@ -22,7 +22,7 @@ spec:
             - {name: cni-config, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: unproxy, mountPath: /run/unproxy}
         - name: netfilter-purge
-          image: registry.example/unproxy:0.3.0
+          image: registry.example/unproxy:0.4.0
           command:
             - /netfilter_purge
             - keep_mode=configured

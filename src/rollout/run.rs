@@ -307,6 +307,8 @@ pub struct NodeResult {
     /// They count only if Felix moves to nftables.
     pub if_felix_moves: Findings,
     pub proxy: Option<NodeProxy>,
+    /// Felix was to move, and had rules there before the change.
+    pub has_felix: bool,
     /// It has the table that delays connections while Felix moves.
     pub is_holding: bool,
     /// A purge has work there.

@@ -13,7 +13,8 @@ from lab.runs import SWITCH, killed_after_a_batch, yaml_file
 CALICO = path("DaemonSet", "calico-node")
 CONFIGURATIONS = path("FelixConfiguration", "", "", "crd.projectcalico.org/v1")
 # As Felix, it marks what it allows.
-MARKS = """table inet felix {
+MARKS = """table ip calico {
+  chain filter-cali-FORWARD {}
   chain forward { type filter hook forward priority 0; meta mark set mark or 0x10000; }
   chain input { type filter hook input priority 0; meta mark set mark or 0x10000; }
 }"""
@@ -126,13 +127,13 @@ def test_without_felixs_rules_new_connections_wait_until_the_deadline(cluster, p
     node.run("nft", MARKS)
     try:
         with killed_after_a_batch(cluster, SWITCH, unproxy_mode="nftables"):
-            node.run("nft", "delete table inet felix")
+            node.run("nft", "delete table ip calico")
             late = connect(30)
             assert connect(0.9).wait() == 124
             node.run("nft", MARKS)
             assert late.wait() == 0
     finally:
-        node.run("nft", "add table inet felix; delete table inet felix")
+        node.run("nft", "add table ip calico; delete table ip calico")
     assert connect(0.9).wait() == 124
     left = node.sh("nft list table ip unproxy-hold")
     past, count = re.subn(r'meta time < "\d{4}', 'meta time < "2020', left)

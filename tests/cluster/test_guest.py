@@ -7,6 +7,7 @@ from lab.api import eventually, path
 from lab.baseline import marks, unchanged
 from lab.hosts import Lab
 from lab.replacements import WEB_SERVICE, manifest
+from lab.runs import SWITCH, yaml_file
 
 VIP = "192.168.77.200:6443"
 
@@ -78,10 +79,20 @@ def test_without_a_pod_range_the_host_is_served_and_no_table_stays():
         assert [line for line in cluster.state(cluster.nodes[0]) if "unproxy" in line] == []
 
 
-def test_what_stays_for_carried_connections_does_not_harm_a_new_service():
+def test_one_run_does_both_parts_and_what_stays_does_not_harm_a_new_service():
+    """The image's tag stands in for 1.32, which tests/trials runs."""
     with Lab() as lab:
         cluster = switches.create(lab, "ipvs", guest=True)
+        switches.retag(cluster, "v1.32.3", "ipvs")
         hold = 'setsid --fork sleep 1800 3<>"/dev/tcp/$1/$2" &>/dev/null'
         cluster.nodes[0].sh(hold, *map(str, WEB_SERVICE))
-        assert "Next" not in switches.by_playbook(cluster, "nftables")
+        plan = cluster.playbook(SWITCH, "--check", unproxy_mode="nftables").stdout
+        assert "would be in iptables mode, and then in nftables mode" in plan
+        note = {"raw": "echo {{ unproxy_target_mode }} >>/run/modes"}
+        said = switches.by_playbook(
+            cluster, "nftables", unproxy_after_batch=yaml_file(cluster, note)
+        )
+        assert "now in nftables mode. Before, it was in ipvs mode." in said
+        assert "Next" not in said
+        assert cluster.nodes[0].sh("cat /run/modes").split() == ["iptables", "nftables"]
         assert_a_cluster_ip_can_be_used_again(cluster)

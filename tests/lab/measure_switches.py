@@ -63,6 +63,14 @@ def forget_pod_range(cluster: Cluster, mode: str) -> None:
     by_restart(cluster, mode)
 
 
+def retag(cluster: Cluster, tag: str, mode: str) -> None:
+    """The checks take kube-proxy's release from its image. UNPROXY_KUBE_PROXY says which runs."""
+    (container,) = cluster.api.get(DAEMON_SET)["spec"]["template"]["spec"]["containers"]
+    template = {"spec": {"containers": [container | {"image": f"kube-proxy:{tag}"}]}}
+    cluster.api.patch(DAEMON_SET, {"spec": {"template": template}})
+    cluster.await_kube_proxy(mode)
+
+
 def by_playbook(cluster: Cluster, mode: str, **variables: Any) -> str:
     variables |= {"unproxy_mode": mode, "unproxy_wait_timeout": 600}
     done = cluster.playbook("unproxy.kube.switch_mode", **variables)

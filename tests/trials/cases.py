@@ -6,7 +6,6 @@ import pytest
 
 from lab import dataplane, measure_switches, traffic
 from lab.api import eventually
-from lab.baseline import DAEMON_SET
 from trials.agents import Felix, KubeRouter
 from trials.scene import (
     GUARDED_SERVICE,
@@ -99,11 +98,7 @@ def test_calico_with_vxlan_in_a_switch(variable):
 def test_calico_with_vxlan_in_two_parts(monkeypatch):
     monkeypatch.setenv("UNPROXY_KUBE_PROXY", "1.32")
     with scene("ipvs", "calico-two-parts", size=2, guests=2) as it:
-        container = {"name": "kube-proxy", "image": "kube-proxy:v1.32.3"}
-        found = it.cluster.api.get(DAEMON_SET)["spec"]["template"]["spec"]["containers"][0]
-        template = {"spec": {"containers": [found | container]}}
-        it.cluster.api.patch(DAEMON_SET, {"spec": {"template": template}})
-        it.cluster.await_kube_proxy("ipvs")
+        measure_switches.retag(it.cluster, "v1.32.3", "ipvs")
         with Felix(it.cluster, nftablesMode="Disabled").running():
             it.await_policy()
             with it.watched("1.32, the first part rolled back on one node"):

@@ -10,17 +10,20 @@ use crate::node::hold;
 use crate::ownership::Mode;
 use crate::rollout::lifecycle::State;
 use crate::rollout::progress::Change;
+use crate::rollout::run::NodeTask;
 
 impl Worker<'_> {
     /// It stays until the run ends, since a rollback moves Felix again with no task ahead of it.
     pub(super) fn hold_what_felix_misses(&mut self, starting: Option<Mode>) -> Result<()> {
-        let signs = self
-            .host
-            .spec
-            .felix
-            .as_ref()
-            .and_then(|it| it.signs.as_ref());
-        let Some(signs) = signs.filter(|_| !self.check_mode) else {
+        let Some(planned) = self.host.spec.felix.as_ref().filter(|_| !self.check_mode) else {
+            return Ok(());
+        };
+        // With another data plane, such as VPP, it has no rules and marks nothing.
+        self.result.has_felix = match self.host.results.get(&NodeTask::Before) {
+            Some(before) if before.has_felix => true,
+            _ => felix::has_rules()?,
+        };
+        let Some(signs) = planned.signs.as_ref().filter(|_| self.result.has_felix) else {
             return Ok(());
         };
         let waits = self.settings.rollout_timeout + self.settings.wait_timeout;
@@ -32,7 +35,7 @@ impl Worker<'_> {
 
     pub(super) fn await_felixs_rules(&mut self) -> Result<()> {
         let spec = &self.host.spec;
-        let expected = match &spec.felix {
+        let expected = match spec.felix.as_ref().filter(|_| self.result.has_felix) {
             None => Expected::Anywhere,
             Some(Move { edit: None, .. }) => Expected::LikeKubeProxy,
             Some(Move {

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use crate::cluster::checks::replacement::calico::backend::{self, Choice};
 use crate::cluster::checks::{Check, Findings, hazards, owner, replacement};
 use crate::cluster::objects::Node;
 use crate::cluster::plans::switch::Switch;
 use crate::cluster::plans::{self, Names, Request};
 use crate::cluster::preflight::{self, Dependants};
 use crate::cluster::snapshot::Snapshot;
+use crate::network_plugins::felix::{Backend, Place};
 use crate::ownership::Mode;
 use crate::rollout::gapless;
 use crate::rollout::kubespray::{Inventory, Lacking};
@@ -117,8 +119,21 @@ fn of_switch(cluster: &Snapshot, hosts: &[Audited], mode: Mode) -> Result<Findin
         }
     }
     let mut lacking = Lacking::default();
-    for inventory in hosts.iter().filter_map(|it| it.inventory) {
+    let (felixes, backend) = (backend::read(cluster), Backend::of(Some(mode)));
+    let own = cluster.proxy_config()?.map(|it| cluster.mode_of(&it));
+    for (node, inventory) in hosts.iter().filter_map(|it| Some((it.node, it.inventory?))) {
         inventory.check_switch(mode, &mut lacking);
+        let choice = felixes.get(node.name()).map(|it| &it.choice);
+        if let Some(Choice::Fixed {
+            backend: now,
+            place: Ok(Place::Variable { .. }),
+            ..
+        }) = choice
+            && *now != backend
+            && [own, Some(mode)].contains(&Some(Mode::Nftables))
+        {
+            inventory.check_felix(backend, &mut lacking);
+        }
     }
     plan.findings.extend(lacking.findings);
     Ok(plan.findings)
