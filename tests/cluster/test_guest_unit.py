@@ -97,7 +97,8 @@ def test_a_removal_is_rolled_back_killed_and_restored_and_outlasts_an_installer(
         with killed_after_a_batch(cluster, REMOVE, **PATIENT):
             assert not is_active(node)
         play(cluster, REMOVE)
-        assert cluster.state(node) == cluster.own_state(node)
+        assert not any("KUBE-SERVICES" in it for it in cluster.state(node))
+        assert node.sh("ipvsadm --save --numeric") == ""
         play(cluster, RESTORE)
         assert (files(node), is_active(node)) == (before, True)
         play(cluster, REMOVE)

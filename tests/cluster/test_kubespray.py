@@ -92,7 +92,7 @@ def test_a_lean_inventory_is_known_by_a_nodes_files(cluster, play, tmp_path):
     try:
         with unchanged(cluster):
             said = play(wrapper, "--limit=node2", fails=True)
-            assert (refusals(said), "Set kube_proxy_remove: true" in said) == ({"inventory"}, True)
+            assert (refusals(said), "kube_proxy_remove: true\n" in said) == ({"inventory"}, True)
             # Calico is the default plugin.
             play(wrapper, "--limit=node2", "--check", calico_bpf_enabled=True)
             phases = ["addon/coredns", "addon/kube-proxy"]
@@ -115,7 +115,7 @@ def test_the_inventory_must_keep_the_replacement_on(cluster, play):
     cluster.install_replacement()
     removed = {"kube_network_plugin": "cilium", "kube_proxy_remove": True}
     said = play(REMOVE, "--check", "--limit=node2", fails=True, **removed)
-    assert (refusals(said), "Set cilium_kube_proxy_replacement: true" in said) == (
+    assert (refusals(said), "cilium_kube_proxy_replacement: true\n" in said) == (
         {"inventory"},
         True,
     )
