@@ -141,7 +141,7 @@ fn static_pods_get_their_distributions_remedy_and_once_they_are_gone_a_removal_p
         let of_switch = said(&switch(&cluster, Nftables));
         of_switch
             .refuses(mode)
-            .refuses("keep_mode=nftables")
+            .refuses("unproxy_apply_tasks")
             .omits("[rollout]");
     }
 }
