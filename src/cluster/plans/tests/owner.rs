@@ -119,18 +119,25 @@ fn static_pods_get_their_distributions_remedy_and_once_they_are_gone_a_removal_p
         "spec": {"nodeName": "node2", "containers": [proxy()]},
     });
     let kops = json!({"metadata": {"labels": {"kops.k8s.io/instancegroup": "nodes"}}});
-    for (nodes, off, mode) in [
+    for (nodes, off, mode, purged_by) in [
         (
             json!({}),
             "as a static pod: kube-proxy-node2",
             "edit its manifest",
+            "keep_mode=nftables",
         ),
         (
             kubelet("v1.34.3+rke2r1"),
             "disable-kube-proxy",
             "proxy-mode",
+            "switch_mode with unproxy_apply_tasks",
         ),
-        (kops, "spec.kubeProxy.enabled", "under kOps"),
+        (
+            kops,
+            "spec.kubeProxy.enabled",
+            "under kOps",
+            "keep_mode=nftables",
+        ),
     ] {
         said(&removal(&bare(nodes.clone()))).passes();
         let cluster = bare(nodes).with(
@@ -141,7 +148,7 @@ fn static_pods_get_their_distributions_remedy_and_once_they_are_gone_a_removal_p
         let of_switch = said(&switch(&cluster, Nftables));
         of_switch
             .refuses(mode)
-            .refuses("unproxy_apply_tasks")
+            .refuses(purged_by)
             .omits("[rollout]");
     }
 }
