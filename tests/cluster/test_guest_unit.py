@@ -1,5 +1,6 @@
 """kube-proxy as a unit of the real systemd, on a guest. The replacement is a stand-in."""
 
+import re
 import subprocess
 
 import pytest
@@ -43,6 +44,12 @@ def files(node):
 
 def is_active(node):
     return not node.run("systemctl", "is-active", "kube-proxy", check=False).returncode
+
+
+def without_carried(state):
+    """Less the table and the route that the clients' open connections need."""
+    own = r"^table ip unproxy-connections .*?^}\n|^local 10.96.0.80 .*?\n"
+    return re.sub(own, "", "\n".join([*state, ""]), flags=re.M | re.S).splitlines()
 
 
 def lose_nothing(cluster, work):
@@ -97,8 +104,7 @@ def test_a_removal_is_rolled_back_killed_and_restored_and_outlasts_an_installer(
         with killed_after_a_batch(cluster, REMOVE, **PATIENT):
             assert not is_active(node)
         play(cluster, REMOVE)
-        assert not any("KUBE-SERVICES" in it for it in cluster.state(node))
-        assert node.sh("ipvsadm --save --numeric") == ""
+        assert without_carried(cluster.state(node)) == cluster.own_state(node)
         play(cluster, RESTORE)
         assert (files(node), is_active(node)) == (before, True)
         play(cluster, REMOVE)
