@@ -53,8 +53,7 @@ def test_ipvs_mode_is_rehearsed_removed_and_restored(tmp_path):
         # So that what answers afterwards is kube-proxy.
         dataplane.stop(node)
         restored = play("unproxy.kube.restore", 0)
-        # Nothing answered beforehand, so nothing shows which Services the pod may reach.
-        assert tried(restored["verified"]) == {("host", "10.96.0.1:443"), ("host", "10.96.0.10:53")}
+        assert tried(restored["verified"]) == everything
         cluster.pod(node).sh('timeout 60 bash -c "</dev/tcp/$1/$2"', *map(str, WEB_SERVICE))
         assert (objects(cluster), marks(cluster)) == (addon, {})
         assert sorted(cluster.state(node)) == sorted(before)
