@@ -124,11 +124,10 @@ def test_calico_and_what_stays_for_carried_connections():
             assert GUARDED_SERVICE[0] in it.node.sh("ip route show table local proto 117")
             syncs = felix.syncs(it.node)
             measure_switches.by_restart(it.cluster, "ipvs")
-            # iptables mode's rules would go on serving ahead of IPVS.
-            it.cluster.module("netfilter_purge", keep_mode="ipvs", keep_connections=True)
             eventually("Felix has restarted", lambda: felix.syncs(it.node) > syncs, 600)
             assert GUARDED_SERVICE[0] in it.node.sh("ip route show table local proto 117")
             assert it.reaches("pod", GUARDED_SERVICE)
+            assert PODS["pod"] in it.node.sh("ipvsadm --list --connection --numeric")
             assert not it.reaches("intruder", GUARDED_SERVICE)
 
 
