@@ -58,8 +58,9 @@ pub fn attached_again(symptom: &str, gap: Duration, is_intact: bool) -> String {
 }
 
 pub fn cluster(info: &ClusterInfo) -> Vec<String> {
+    let plural = if info.nodes == 1 { "" } else { "s" };
     let mut lines = vec![format!(
-        "Cluster: {}, Kubernetes {}, {} Nodes",
+        "Cluster: {}, Kubernetes {}, {} Node{plural}",
         info.server, info.release, info.nodes
     )];
     if release(&info.release).is_some_and(|it| it > (1, NEWEST_TRIED)) {

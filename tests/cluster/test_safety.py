@@ -41,7 +41,7 @@ def test_a_node_mends_itself_with_no_api_server(cluster, play):
     with Relay(cluster, rule) as relay:
         said = play(REMOVE, fails=True, unproxy_kubeconfig=relay.kubeconfig, **UNREHEARSED)
     assert client.stop().open_connection_survived
-    assert re.search("\"node2 MAY HAVE NO SERVICES.*\n.*It runs on kube-proxy's last rules", said)
+    assert re.search("\nnode2 MAY HAVE NO SERVICES.*\n.*It runs on kube-proxy's last rules", said)
     assert "node2" not in pod_uids(cluster)
     assert (cluster.state(node), traffic.answers(node, WEB_SERVICE)) == (before, True)
 

@@ -242,7 +242,8 @@ fn await_sync(mode: Mode, patience: Duration) -> Result<()> {
     let is_final = |it: &Result<bool>| !matches!(it, Ok(false));
     ensure!(
         poll(patience, Duration::from_secs(1), has_synced, is_final)?,
-        "kube-proxy has written no rules in {mode} mode after {} s; see its log",
+        "kube-proxy has written no rules in {mode} mode after {} s; see its log. If its first sync \
+         failed, restart it, since from 1.34 it tries again only when a Service changes",
         patience.as_secs()
     );
     Ok(())
