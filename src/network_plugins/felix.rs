@@ -48,8 +48,6 @@ pub struct Move {
     pub to: Backend,
     /// `None` where Felix follows kube-proxy by itself.
     pub edit: Option<Edit>,
-    /// `None` where other rules come before Felix's, and pass packets that it never sees.
-    pub signs: Option<Signs>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

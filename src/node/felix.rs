@@ -88,7 +88,7 @@ pub fn settle(expected: Expected, patience: Duration) -> Result<Option<String>> 
                 Expected::LikeKubeProxy => Some(while_busy(patience, has_native_table)?),
                 Expected::In(backend) => Some(backend == felix::Backend::Nftables),
             },
-            supports_ipvs: Links::open()?.find(catalog::IPVS_LINK)?.is_some(),
+            supports_ipvs: sees_ipvs()?,
         };
         let found = while_busy(patience, rules).context("cannot read Calico's chains")?;
         // In a move there is a moment with no rules.
@@ -136,6 +136,11 @@ fn pending(found: &[Rules], wanted: Wanted) -> Option<Pending> {
     } else {
         Some(Pending::IpvsOff)
     }
+}
+
+/// It goes by kube-proxy's device.
+pub fn sees_ipvs() -> Result<bool> {
+    Ok(Links::open()?.find(catalog::IPVS_LINK)?.is_some())
 }
 
 pub fn has_rules() -> Result<bool> {

@@ -19,7 +19,7 @@ use super::progress::{Change, Progress};
 use super::protocol::Stage;
 use super::settings::{Given, TaskFiles};
 use super::traffic::verdict::{Observed, Status};
-use crate::network_plugins::felix::Move;
+use crate::network_plugins::felix::{Move, Signs};
 use crate::ownership::Mode;
 use crate::ownership::summary::PurgeSummary;
 use crate::proxy_config::{Overrides, ProxyConfig};
@@ -212,6 +212,8 @@ pub struct NodeSpec {
     pub is_active: bool,
     pub plugin: Traits,
     pub felix: Option<Move>,
+    /// Also where Felix does not move.
+    pub felix_signs: Option<Signs>,
     pub proxy: Option<NodeProxy>,
     /// What `Stage::Act` is to do there, by these task files or by the unit.
     pub acts: Option<TaskFiles>,
@@ -307,9 +309,9 @@ pub struct NodeResult {
     /// They count only if Felix moves to nftables.
     pub if_felix_moves: Findings,
     pub proxy: Option<NodeProxy>,
-    /// Felix was to move, and had rules there before the change.
+    /// Felix was to be waited for, and had rules there before the change.
     pub has_felix: bool,
-    /// It has the table that delays connections while Felix moves.
+    /// It has the table that delays connections while Felix restarts.
     pub is_holding: bool,
     /// A purge has work there.
     pub dirty: bool,

@@ -115,6 +115,20 @@ def test_a_drop_policy_that_only_felix_overrules_is_refused(cluster, play, numbe
         node.sh(own + "iptables -X cali-FORWARD; iptables -P FORWARD ACCEPT")
 
 
+def test_the_hold_ends_with_the_run(cluster, play):
+    node = cluster.nodes[1]
+    default = replacements.felix("default", False, nftablesMode="Auto")
+    cluster.install([*replacements.calico(), default])
+    note = yaml_file(cluster, {"raw": "nft list tables >>/run/tables"})
+    node.run("nft", MARKS)
+    try:
+        play(SWITCH, unproxy_mode="nftables", unproxy_serial="100%", unproxy_after_batch=note)
+    finally:
+        node.run("nft", "delete table ip calico")
+    assert "unproxy-hold" in node.sh("cat /run/tables; rm /run/tables")
+    assert "unproxy-hold" not in node.sh("nft list tables")
+
+
 def test_without_felixs_rules_new_connections_wait_until_the_deadline(cluster, play):
     node = cluster.nodes[1]
     default = replacements.felix("default", False, nftablesMode="Auto", interfacePrefix="pod")

@@ -101,7 +101,7 @@ def test_calico_with_vxlan_in_two_parts(monkeypatch):
         measure_switches.retag(it.cluster, "v1.32.3", "ipvs")
         with Felix(it.cluster, nftablesMode="Disabled").running():
             it.await_policy()
-            with it.watched("1.32, the first part rolled back on one node"):
+            with it.watched("1.32, the first part rolled back on one node", may_wait=True):
                 fail_on_node1(it, "iptables")
             with it.watched("1.32, the second part rolled back on one node", may_wait=True):
                 fail_on_node1(it, "nftables")

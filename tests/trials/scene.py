@@ -155,6 +155,8 @@ class Scene:
         with open(self.cluster.lab.folder / "playbooks.log", "a") as log:
             log.write(done.stdout)
         assert done.returncode == (2 if fails else 0), done.stdout[-4000:]
+        for guest in [self.node, *self.other_guests]:
+            assert "unproxy-hold" not in guest.sh("nft list tables")
         return " ".join(done.stdout.split())
 
     def harm(self) -> dict[str, Seen]:

@@ -35,8 +35,7 @@ pub fn moves(view: View, mode: Option<Mode>) -> Vec<Option<Move>> {
     };
     let to = Backend::of(mode);
     let of_member = |member: &Member| {
-        let Felix { choice, signs } = found.remove(&member.host.spec.node)?;
-        let edit = match choice {
+        let edit = match found.remove(&member.host.spec.node)?.choice {
             Choice::KubeProxys if has_a_table => None,
             Choice::Fixed {
                 backend,
@@ -57,7 +56,7 @@ pub fn moves(view: View, mode: Option<Mode>) -> Vec<Option<Move>> {
             }
             _ => return None,
         };
-        Some(Move { to, edit, signs })
+        Some(Move { to, edit })
     };
     view.members.iter().map(of_member).collect()
 }
@@ -102,7 +101,10 @@ impl Reconciler<'_> {
         let moves = moves(self.view(cluster), self.run.mode);
         let interim = under_way(cluster).unwrap_or_default().map(|it| it.mode);
         let hands_over = interim.is_some() && interim == self.run.configured_mode;
+        let mut all = backend::read(cluster);
         for (member, found) in self.members.iter_mut().zip(moves) {
+            let felix = all.remove(&member.host.spec.node);
+            member.host.spec.felix_signs = felix.and_then(|it| it.signs);
             // In the last round of a switch Felix has moved, and no rollback takes it back.
             let is_due = |it: &Move| !hands_over || it.edit.as_ref().is_some_and(|it| !it.is_made);
             member.host.spec.felix = found.filter(is_due);
@@ -131,7 +133,7 @@ impl Reconciler<'_> {
             let mut own = own
                 .take_if(|_| found.to == Backend::Nftables)
                 .unwrap_or_default();
-            if found.signs.is_none() {
+            if member.host.spec.felix_signs.is_none() {
                 own.refuse(
                     Check::AcceptRules,
                     "Calico's chainInsertMode is Append, so network policies would lapse for a moment \

@@ -88,6 +88,8 @@ pub enum Test {
     OutBy(DeviceStart),
     /// Its source address is not one of the node's.
     FromElsewhere,
+    /// A socket on the node has sent it.
+    FromAProgram,
 }
 
 /// How a device's name begins.
@@ -352,6 +354,12 @@ impl Test {
             }
             Self::InBy(start) => start.compare(rule, libc::NFT_META_IIFNAME),
             Self::OutBy(start) => start.compare(rule, libc::NFT_META_OIFNAME),
+            // The rule ends where the packet has no socket whose owner could be read.
+            Self::FromAProgram => {
+                let owner = libc::NFT_META_SKUID.cast_unsigned();
+                of_numbers(rule, "meta", &[REGISTER, owner]);
+                compare(rule, DIFFERS, &u32::MAX.to_ne_bytes());
+            }
             Self::FromElsewhere => {
                 const ADDRESS_TYPE: u32 = 3;
                 const OF_THE_SOURCE: u32 = 1;

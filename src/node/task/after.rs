@@ -78,8 +78,8 @@ impl<'a> Worker<'a> {
             let masqueraded = self.masquerade_the_host(verify.mode);
             masqueraded.unwrap_or_else(|error| self.report.warn(format!("{error:#}")));
         }
-        // The other ways to IPVS waited before kube-proxy started. Here the other mode's rules serve
-        // meanwhile, and Felix's backend is not worth a delay.
+        // The other ways to IPVS waited before kube-proxy started. Here nftables mode's rules or the
+        // hold keep the policies meanwhile, and Felix's backend is not worth a delay.
         if spec.status.state == State::RollingBack
             && verify.mode == Some(Mode::Ipvs)
             && let Err(error) = self.await_felix(felix::prepare_for_ipvs, Expected::Anywhere)
@@ -99,6 +99,7 @@ impl<'a> Worker<'a> {
         if spec.felix.is_some() {
             self.await_felixs_rules()?;
         }
+        self.hold_for_a_return_to_ipvs()?;
         let mut listener = self.listener_after();
         if verify.purge == Purge::Due {
             let outcome = self.purge_if_it_works(&options, &mut listener)?;
@@ -116,6 +117,7 @@ impl<'a> Worker<'a> {
         }
         self.settle_sysctls()?;
         self.await_felixs_rules()?;
+        self.end_the_hold_after_a_rollback();
         self.await_health_checks()?;
         self.count_anew(&mut listener);
         trace::timed("probe", || self.verify())?;

@@ -15,22 +15,65 @@ use crate::rollout::run::NodeTask;
 impl Worker<'_> {
     /// It stays until the run ends, since a rollback moves Felix again with no task ahead of it.
     pub(super) fn hold_what_felix_misses(&mut self, starting: Option<Mode>) -> Result<()> {
-        let Some(planned) = self.host.spec.felix.as_ref().filter(|_| !self.check_mode) else {
-            return Ok(());
+        let spec = &self.host.spec;
+        let restarts_felix = spec.felix.is_some() || spec.status.state == State::RollingBack;
+        self.hold(starting == Some(Mode::Ipvs) && restarts_felix)
+    }
+
+    /// Once IPVS serves no more. The purge ends Felix's support for it, and a rollback would start
+    /// IPVS mode with no task ahead of it.
+    pub(super) fn hold_for_a_return_to_ipvs(&mut self) -> Result<()> {
+        let spec = &self.host.spec;
+        let leaves_ipvs = spec.felix_signs.is_some()
+            && spec.status.state == State::Changing
+            && spec.verify.mode.is_some_and(|it| it != Mode::Ipvs)
+            && (self.run.configured_mode == Some(Mode::Ipvs) || felix::sees_ipvs()?);
+        match leaves_ipvs {
+            true => self.hold(true),
+            false => Ok(()),
+        }
+    }
+
+    fn hold(&mut self, through_ipvs: bool) -> Result<()> {
+        let spec = &self.host.spec;
+        let gaps = hold::Gaps {
+            no_rules: spec.felix.is_some(),
+            through_ipvs,
         };
+        if self.check_mode || !(gaps.no_rules || gaps.through_ipvs) {
+            return Ok(());
+        }
         // With another data plane, such as VPP, it has no rules and marks nothing.
         self.result.has_felix = match self.host.results.get(&NodeTask::Before) {
             Some(before) if before.has_felix => true,
             _ => felix::has_rules()?,
         };
-        let Some(signs) = planned.signs.as_ref().filter(|_| self.result.has_felix) else {
+        let Some(signs) = spec.felix_signs.as_ref().filter(|_| self.result.has_felix) else {
             return Ok(());
         };
         let waits = self.settings.rollout_timeout + self.settings.wait_timeout;
         let longest = waits + self.run.size.time_to_sync() + 2 * felix::LEAST_PATIENCE;
-        self.result.is_holding = true;
-        let problem = hold::begin(signs, starting, longest).err();
-        self.unless_going_back(problem.map(|it| format!("{it:#}")))
+        match hold::begin(signs, gaps, longest) {
+            // A kernel that is too old for the table must still be able to leave IPVS.
+            Err(error) if !gaps.no_rules => {
+                self.report.warn(format!(
+                    "in a rollback to IPVS mode, network policies lapse until Felix has restarted: {error:#}"
+                ));
+                Ok(())
+            }
+            outcome => self.unless_going_back(outcome.err().map(|it| format!("{it:#}"))),
+        }
+    }
+
+    /// Felix has settled after a rollback, and will not restart again.
+    pub(super) fn end_the_hold_after_a_rollback(&mut self) {
+        let spec = &self.host.spec;
+        if spec.status.state == State::RollingBack
+            && self.result.has_felix
+            && let Err(error) = hold::end()
+        {
+            self.report.warn(format!("{error:#}"));
+        }
     }
 
     pub(super) fn await_felixs_rules(&mut self) -> Result<()> {

@@ -78,6 +78,7 @@ pub fn run(args: &Args, report: &mut Report) -> Result<()> {
         worker.result.error = error.map(|it| format!("{it:#}"));
         worker.result.traffic.is_listening =
             !call.task.is_on_peer() && worker.listens() && traffic::is_listening();
+        worker.result.is_holding = host.spec.felix_signs.is_some() && hold::is_there();
         Ok(worker.result)
     };
     let results = match &call.hosts[..] {

@@ -19,7 +19,7 @@ const FOLLOWS_BY_DEFAULT: (u32, u32) = (3, 32);
 
 pub struct Felix {
     pub choice: Choice,
-    /// As in `network_plugins::felix::Move`.
+    /// `None` where other rules come before Felix's, and pass packets that it never sees.
     pub signs: Option<Signs>,
 }
 
