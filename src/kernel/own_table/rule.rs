@@ -271,6 +271,8 @@ impl Field {
             Self::DestinationAddress => (NETWORK_HEADER, by_family(16, 24)),
             Self::SourcePort => (TRANSPORT_HEADER, 0),
             Self::DestinationPort => (TRANSPORT_HEADER, 2),
+            // The kernel reads that without a call. IPv6 may have other headers in between.
+            Self::Protocol if family == Family::Ip => (NETWORK_HEADER, 9),
             Self::Protocol => return of_numbers(rule, "meta", &[register, META_PROTOCOL]),
             Self::OriginalAddress => return of_first_packet(rule, by_family(20, 22)),
             Self::OriginalPort => return of_first_packet(rule, CT_DESTINATION_PORT),
@@ -299,10 +301,8 @@ impl Test {
         const SYN: u8 = 0x02;
         const SYN_AND_ACK: u8 = 0x12;
         let compare_flags = |rule: &mut Writer, operator, flags| {
-            let place = [REGISTER, TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1];
-            of_numbers(rule, "payload", &place);
-            mask(rule, &[SYN_AND_ACK]);
-            compare(rule, operator, &[flags]);
+            let place = (TRANSPORT_HEADER, TCP_FLAGS_OFFSET);
+            compare_byte(rule, place, SYN_AND_ACK, operator, flags);
         };
         let mut compare_bits = |key, bits: u32, to_zero| {
             of_numbers(rule, "ct", &[REGISTER, key]);
@@ -324,9 +324,7 @@ impl Test {
             Self::HopLimitNear(limit) => {
                 const FIRST_BITS: u8 = 0xe0;
                 let offset = if family == Family::Ip { 8 } else { 7 };
-                of_numbers(rule, "payload", &[REGISTER, NETWORK_HEADER, offset, 1]);
-                mask(rule, &[FIRST_BITS]);
-                compare(rule, EQUALS, &[limit & FIRST_BITS]);
+                compare_byte(rule, (NETWORK_HEADER, offset), FIRST_BITS, EQUALS, limit);
             }
             Self::Unmarked(bits) => {
                 of_numbers(
@@ -436,6 +434,15 @@ pub(super) fn verdict(rule: &mut Writer, code: i32) {
 fn has_protocol(rule: &mut Writer, family: Family, protocol: u8) {
     Field::Protocol.load(rule, family, REGISTER);
     compare(rule, EQUALS, &[protocol]);
+}
+
+/// As part of its 32-bit word, since the kernel masks only a whole word without a call.
+fn compare_byte(rule: &mut Writer, (header, offset): (u32, u32), bits: u8, operator: u32, to: u8) {
+    let within = offset % 4;
+    let word = |byte: u8| (u32::from(byte) << (8 * within)).to_le_bytes();
+    of_numbers(rule, "payload", &[REGISTER, header, offset - within, 4]);
+    mask(rule, &word(bits));
+    compare(rule, operator, &word(to & bits));
 }
 
 fn mask(rule: &mut Writer, bits: &[u8]) {
