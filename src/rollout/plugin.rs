@@ -63,6 +63,7 @@ mod tests {
 
     use super::*;
     use crate::rollout::operation::Operation;
+    use crate::rollout::probe::choice;
     use crate::rollout::probe::{Origin, Outcome, Probe};
     use crate::rollout::run::{NodeSpec, Run};
     use crate::rollout::settings::{Given, Settings};
@@ -90,7 +91,7 @@ mod tests {
             },
             ..NodeSpec::default()
         };
-        let probes = verdict::probes(&run, &spec, &Settings::read(&given, run.operation).unwrap());
+        let probes = choice::all(&run, &spec, &Settings::read(&given, run.operation).unwrap());
         assert!(
             probes
                 .iter()

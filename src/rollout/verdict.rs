@@ -1,99 +1,13 @@
 //! Whether a node's probes verify it: what answered before must answer after.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 
 use super::check::{Check, Findings};
-use super::operation::Operation;
-use super::plugin::{HEALTHZ_PORT, Takeover};
+use super::plugin::HEALTHZ_PORT;
 use super::probe::sample::Sample;
-use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal, Target};
-use super::progress::Change;
-use super::run::{NodeResult, NodeSpec, Run};
-use super::settings::{ProbeAddress, Settings};
+use super::probe::{AddressKind, Origin, Outcome, Pod, Probe, Protocol, Rehearsal};
+use super::run::NodeResult;
 use super::some_of;
-
-/// All that is tried for a node: the operator's targets, then the sample.
-pub fn probes(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
-    let given = |address, kind| Target {
-        address,
-        protocol: Protocol::Tcp,
-        kind,
-        service: None,
-        local: false,
-        required: true,
-    };
-    let addresses = settings.addresses.iter();
-    let addresses = addresses.filter_map(|address| match address {
-        ProbeAddress::ApiService => run.api_service,
-        ProbeAddress::Given(address) => Some(*address),
-    });
-    let mut targets: Vec<_> = addresses
-        .map(|it| given(it, AddressKind::Cluster))
-        .collect();
-    if let (Some(own), Some(port)) = (spec.addresses.first(), settings.node_port) {
-        let kind = match port {
-            HEALTHZ_PORT => AddressKind::HealthCheck,
-            _ => AddressKind::NodePort,
-        };
-        targets.push(given(SocketAddr::new(*own, port), kind));
-    }
-    let is_handed_over =
-        run.operation == Operation::Remove && spec.plugin.healthz != Takeover::Never;
-    if let Some(own) = spec
-        .addresses
-        .first()
-        .filter(|_| is_handed_over && settings.node_port != Some(HEALTHZ_PORT))
-    {
-        targets.push(Target {
-            required: spec.is_polled,
-            ..given(
-                SocketAddr::new(*own, HEALTHZ_PORT),
-                AddressKind::HealthCheck,
-            )
-        });
-    }
-    let own_count = targets.len();
-    let sample = run.samples.get(spec.sample).into_iter();
-    for mut target in sample.flat_map(|it| it.targets.iter().cloned()) {
-        if target.kind.is_on_each_node() {
-            let mut own = spec.addresses.iter();
-            match own.find(|it| it.is_ipv4() == target.address.is_ipv4()) {
-                Some(own) => target.address.set_ip(*own),
-                None => continue,
-            }
-        }
-        let is_same =
-            |it: &&mut Target| (it.address, it.protocol) == (target.address, target.protocol);
-        match targets[..own_count].iter_mut().find(is_same) {
-            Some(own) if target.kind == AddressKind::HealthCheck => {
-                *own = Target {
-                    required: true,
-                    ..target
-                }
-            }
-            Some(own) => own.service = target.service,
-            None => targets.push(target),
-        }
-    }
-    let is_health_check = |it: &Target| it.kind == AddressKind::HealthCheck;
-    targets.sort_by_key(is_health_check);
-    let mut probes = Vec::new();
-    for target in targets {
-        let is_node_port = target.kind.is_on_each_node();
-        let pod = (!is_health_check(&target)).then_some(Origin::Pod);
-        let is_to_compare = spec.progress.is_cut_off() && is_everywhere(&target);
-        let peer =
-            ((is_node_port || is_to_compare) && !spec.peers.is_empty()).then_some(Origin::Peer);
-        for origin in [Origin::Host].into_iter().chain(pod).chain(peer) {
-            let mut target = target.clone();
-            // A network policy may keep any pod from it.
-            target.required &= origin == Origin::Host || origin == Origin::Peer && is_node_port;
-            probes.push(Probe { origin, target });
-        }
-    }
-    probes
-}
 
 /// A task on a node, and the one on its peer.
 #[derive(Clone, Copy)]
@@ -217,10 +131,6 @@ pub fn check_rehearsal(rehearsal: Option<&Rehearsal>, findings: &mut Findings) {
     }
 }
 
-fn is_everywhere(target: &Target) -> bool {
-    target.kind == AddressKind::Cluster && !target.local
-}
-
 /// What tells which probes a node must answer.
 #[derive(Clone, Copy)]
 pub enum Baseline<'a> {
@@ -240,13 +150,13 @@ pub fn expected(probes: Vec<Probe>, before: Seen, baseline: Baseline) -> Vec<Pro
             origin: Origin::Peer,
             target: target.clone(),
         };
-        let on_peer = is_everywhere(target) && answered.contains(&on_peer);
+        let on_peer = target.is_everywhere() && answered.contains(&on_peer);
         let is_due = match origin {
             // That says nothing of this node.
-            Origin::Peer if is_everywhere(target) => return false,
+            Origin::Peer if target.is_everywhere() => return false,
             // A kube-proxy that ran there answered on it.
             Origin::Host if target.kind == AddressKind::HealthCheck => true,
-            Origin::Host => on_peer || is_dns && is_everywhere(target),
+            Origin::Host => on_peer || is_dns && target.is_everywhere(),
             // A network policy may keep a pod from all else.
             Origin::Pod => on_peer && is_dns,
             Origin::Peer => false,
@@ -256,17 +166,6 @@ pub fn expected(probes: Vec<Probe>, before: Seen, baseline: Baseline) -> Vec<Pro
         target.required || answered.contains(probe) || goes_by_peer && is_due
     };
     probes.into_iter().filter(is_expected).collect()
-}
-
-/// What is tried after the change. A restore may have ended an outage, in which nothing answered,
-/// so it tries more than what must answer.
-pub fn to_try(run: &Run, spec: &NodeSpec, settings: &Settings) -> Vec<Probe> {
-    if spec.change != Some(Change::Restore) {
-        return spec.verify.probes.clone();
-    }
-    let mut all = probes(run, spec, settings);
-    all.retain(|it| it.origin != Origin::Peer || !is_everywhere(&it.target));
-    all
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -363,6 +262,7 @@ pub fn judge(
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+    use crate::rollout::probe::Target;
 
     /// A name that ends in `!` is required. One that starts with `@` is tried from a peer, and one
     /// that starts with `^` from a pod.

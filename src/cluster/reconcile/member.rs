@@ -5,11 +5,11 @@ use crate::cluster::objects::Node;
 use crate::cluster::snapshot::Snapshot;
 use crate::rollout::check::Check;
 use crate::rollout::lifecycle::{Event, State};
-use crate::rollout::probe::{Origin, Probe};
+use crate::rollout::probe::{Origin, Probe, choice};
 use crate::rollout::progress::Change;
 use crate::rollout::run::{Course, Ended, Host, NodeResult, NodeSpec, NodeTask, Run};
 use crate::rollout::settings::{Settings, TaskFiles};
-use crate::rollout::verdict::{self, Seen};
+use crate::rollout::verdict::Seen;
 
 pub struct Member {
     pub host: Host,
@@ -29,7 +29,7 @@ impl Member {
         let spec = &self.host.spec;
         let probes = match spec.tasks.first() {
             None => &[][..],
-            Some(NodeTask::After) => &verdict::to_try(run, spec, &self.settings),
+            Some(NodeTask::After) => &choice::after_the_change(run, spec, &self.settings),
             Some(_) => &self.probes(run),
         };
         let has_clients = spec.status.traffic.before.is_some_and(|it| it.answered > 0);
@@ -79,7 +79,7 @@ impl Member {
     }
 
     pub fn probes(&self, run: &Run) -> Vec<Probe> {
-        verdict::probes(run, &self.host.spec, &self.settings)
+        choice::all(run, &self.host.spec, &self.settings)
     }
 
     pub fn checked(&self) -> Option<&NodeResult> {

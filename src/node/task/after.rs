@@ -21,7 +21,7 @@ use crate::rollout::check::Check;
 use crate::rollout::lifecycle::State;
 use crate::rollout::messages;
 use crate::rollout::operation::Operation;
-use crate::rollout::probe::{Pod, Probe};
+use crate::rollout::probe::{Pod, Probe, choice};
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::{NodeTask, Purge};
 use crate::rollout::{some_of, verdict};
@@ -215,7 +215,7 @@ impl<'a> Worker<'a> {
     }
 
     pub(super) fn verify(&mut self) -> Result<()> {
-        let probes = verdict::to_try(self.run, &self.host.spec, &self.settings);
+        let probes = choice::after_the_change(self.run, &self.host.spec, &self.settings);
         self.result.probed = self.probe(&probes, self.settings.attempts, self.earlier_pod())?;
         Ok(())
     }

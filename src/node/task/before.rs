@@ -8,10 +8,9 @@ use crate::node::{api_route, carry, felix, probe, sysctls};
 use crate::ownership::Mode;
 use crate::rollout::check::Check;
 use crate::rollout::operation::Operation;
-use crate::rollout::probe::Rehearsal;
+use crate::rollout::probe::{Rehearsal, choice};
 use crate::rollout::progress::{Change, Progress};
 use crate::rollout::run::NodeTask;
-use crate::rollout::verdict;
 
 impl Worker<'_> {
     pub(super) fn before(&mut self) -> Result<()> {
@@ -81,7 +80,7 @@ impl Worker<'_> {
             Operation::Verify => attempts,
             _ => attempts.min(2),
         };
-        let probes = verdict::probes(self.run, &self.host.spec, &self.settings);
+        let probes = choice::all(self.run, &self.host.spec, &self.settings);
         let (required, sampled): (Vec<_>, Vec<_>) =
             probes.into_iter().partition(|it| it.target.required);
         let first = self.probe(&sampled, for_sampled, None)?;

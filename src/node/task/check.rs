@@ -21,8 +21,8 @@ use crate::ownership::{Mode, Ranges};
 use crate::rollout::messages::bad_setting;
 use crate::rollout::node_checks::{self, ForeignService};
 use crate::rollout::operation::Operation;
+use crate::rollout::probe::choice;
 use crate::rollout::progress::Change;
-use crate::rollout::verdict;
 
 const KUBESPRAY_FILES: [&str; 2] = [
     "/etc/kubernetes/kubelet.env",
@@ -136,7 +136,7 @@ impl Worker<'_> {
     /// For `--check --diff`.
     fn show_what_would_happen(&mut self, purge: Option<&purge::Options>) {
         const MOST_LINES: usize = 20;
-        let probes = verdict::probes(self.run, &self.host.spec, &self.settings);
+        let probes = choice::all(self.run, &self.host.spec, &self.settings);
         let targets = BTreeSet::from_iter(probes.iter().map(|it| &it.target));
         let targets = Vec::from_iter(targets.iter().map(|it| format!("  probe {it}")));
         let mut purged = self.report.part();

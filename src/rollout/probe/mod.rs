@@ -1,5 +1,6 @@
 //! What is probed from where, and what came of it.
 
+pub mod choice;
 pub mod sample;
 
 use std::collections::BTreeSet;
@@ -148,6 +149,11 @@ impl Probe {
 }
 
 impl Target {
+    /// Whether every node serves it alike.
+    pub fn is_everywhere(&self) -> bool {
+        self.kind == AddressKind::Cluster && !self.local
+    }
+
     pub fn is_of(&self, service: &str) -> bool {
         self.service.as_deref() == Some(service)
     }

@@ -3,11 +3,11 @@
 use super::faults::Faults;
 use super::playbook::{Command, Killed};
 use super::world::{Machine, World};
+use crate::rollout::machine;
 use crate::rollout::operation::Operation;
-use crate::rollout::probe::{Origin, Outcome, Probe, Rehearsal};
+use crate::rollout::probe::{Origin, Outcome, Probe, Rehearsal, choice};
 use crate::rollout::run::{Host, NodeResult, NodeTask, Purge, Run};
 use crate::rollout::settings::Settings;
-use crate::rollout::{machine, verdict};
 
 pub fn work(
     world: &mut World,
@@ -35,7 +35,7 @@ pub fn work(
         NodeTask::After | NodeTask::PeerAfter => verify.probes.clone(),
         _ => {
             let settings = Settings::read(&host.settings, run.operation).expect("sound settings");
-            verdict::probes(run, &host.spec, &settings)
+            choice::all(run, &host.spec, &settings)
         }
     };
     probes.retain(|it| (it.origin == Origin::Peer) == task.is_on_peer());
