@@ -15,6 +15,7 @@ use crate::kernel::own_table::{self, Action, Chain, Hook, Table, Test, state};
 use crate::model::Family;
 use crate::network_plugins::felix::Signs;
 use crate::ownership::catalog::OWN_TABLES;
+use crate::rollout::hold::Gaps;
 
 const NAME: &str = OWN_TABLES[5];
 /// After every filter, and ahead of IPVS.
@@ -22,15 +23,6 @@ const AFTER_FELIX: i32 = 40;
 
 /// From how the names of the pods' devices begin.
 type Way = fn(&str) -> Vec<Test>;
-
-/// How packets may get past Felix.
-#[derive(Clone, Copy)]
-pub struct Gaps {
-    /// As it changes its backend, it deletes its old rules before the new ones are there.
-    pub no_rules: bool,
-    /// It judges what IPVS serves only once it has restarted with support for that.
-    pub through_ipvs: bool,
-}
 
 /// Takes the place of an earlier one.
 pub fn begin(signs: &Signs, gaps: Gaps, longest: Duration) -> Result<()> {

@@ -14,7 +14,7 @@ mod files;
 pub mod flows;
 mod guard;
 mod hazards;
-mod hold;
+pub mod hold;
 pub mod info;
 mod machine;
 mod nft_chains;

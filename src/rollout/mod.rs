@@ -6,6 +6,7 @@ pub mod closing;
 pub mod comparison;
 pub mod first_sync;
 pub mod gapless;
+pub mod hold;
 pub mod kubespray;
 pub mod lifecycle;
 pub mod machine;

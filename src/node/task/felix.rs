@@ -8,39 +8,28 @@ use crate::network_plugins::felix::Move;
 use crate::node::felix::{self, Expected};
 use crate::node::hold;
 use crate::ownership::Mode;
+use crate::rollout::hold::{Gaps, after_ipvs, at_first};
 use crate::rollout::lifecycle::State;
 use crate::rollout::progress::Change;
 use crate::rollout::run::NodeTask;
 
 impl Worker<'_> {
-    /// It stays until the run ends, since a rollback moves Felix again with no task ahead of it.
     pub(super) fn hold_what_felix_misses(&mut self, starting: Option<Mode>) -> Result<()> {
-        let spec = &self.host.spec;
-        let restarts_felix = spec.felix.is_some() || spec.status.state == State::RollingBack;
-        self.hold(starting == Some(Mode::Ipvs) && restarts_felix)
+        at_first(&self.host.spec, starting).map_or(Ok(()), |gaps| self.hold(gaps))
     }
 
-    /// Once IPVS serves no more. The purge ends Felix's support for it, and a rollback would start
-    /// IPVS mode with no task ahead of it.
     pub(super) fn hold_for_a_return_to_ipvs(&mut self) -> Result<()> {
-        let spec = &self.host.spec;
-        let leaves_ipvs = spec.felix_signs.is_some()
-            && spec.status.state == State::Changing
-            && spec.verify.mode.is_some_and(|it| it != Mode::Ipvs)
-            && (self.run.configured_mode == Some(Mode::Ipvs) || felix::sees_ipvs()?);
-        match leaves_ipvs {
-            true => self.hold(true),
-            false => Ok(()),
+        match after_ipvs(&self.host.spec) {
+            Some(gaps) if self.run.configured_mode == Some(Mode::Ipvs) || felix::sees_ipvs()? => {
+                self.hold(gaps)
+            }
+            _ => Ok(()),
         }
     }
 
-    fn hold(&mut self, through_ipvs: bool) -> Result<()> {
+    fn hold(&mut self, gaps: Gaps) -> Result<()> {
         let spec = &self.host.spec;
-        let gaps = hold::Gaps {
-            no_rules: spec.felix.is_some(),
-            through_ipvs,
-        };
-        if self.check_mode || !(gaps.no_rules || gaps.through_ipvs) {
+        if self.check_mode {
             return Ok(());
         }
         // With another data plane, such as VPP, it has no rules and marks nothing.

@@ -2,6 +2,7 @@
 
 mod carry;
 mod detach;
+mod hold;
 mod ipvs;
 mod limits;
 mod rehearsal;
