@@ -23,7 +23,7 @@ OF_A_PURGE = ("conntrack", "saved_rules", "keep_connections")
 OF_A_WAY_FORWARD = ("drain", "drain_timeout", "move_felix", "apply_tasks")
 TAKES: dict[str, Callable[[str], bool]] = {
     "audit": lambda name: (
-        name in (*CONNECTION, *RANGES, "saved_rules", "skip_checks", "restart_agents")
+        name in (*CONNECTION, *RANGES, "saved_rules", "skip_checks", "restart_agents", "move_felix")
     ),
     "remove": lambda name: name != "move_felix",
     "reset": lambda name: name in (*RANGES, "conntrack", "saved_rules", "wait_timeout"),

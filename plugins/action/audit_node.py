@@ -19,16 +19,16 @@ class ActionModule(BinaryAction):
 
     def act(self, task_vars: dict[str, Any]) -> Result:
         machine = self.attempt(task_vars, {}).get("found", [{}])[0].get("machine")
-        names = [
-            f"unproxy_{it}" for it in ("node_name", "kubespray", "restart_agents", "skip_checks")
-        ]
-        node, said, restarts, skipped = variables.read(self, names, task_vars).values()
+        wanted = ("node_name", "kubespray", "restart_agents", "move_felix", "skip_checks")
+        names = [f"unproxy_{it}" for it in wanted]
+        node, said, restarts, moves, skipped = variables.read(self, names, task_vars).values()
         found = machine and {
             "node": str(node),
             "machine": machine,
             "inventory": variables.without_blanks(self._task.args["kubespray"]),
             "is_kubesprays": None if said is None else boolean(said, strict=False),
             "restarts_agents": boolean(restarts, strict=False),
+            "moves_felix": boolean(moves, strict=False),
         }
         host = task_vars["inventory_hostname"]
         run_state.write(f"machine {host}", found)

@@ -59,6 +59,13 @@ options:
       - Without it, RV(hazards) goes by the chains that such a kubelet leaves until the next boot.
     type: str
     version_added: 0.2.0
+  felix_moves:
+    description:
+      - Calico's Felix will move to nftables together with kube-proxy.
+      - RV(hazards) then also says whether iptables' FORWARD chain would cut the pods off.
+    type: bool
+    default: false
+    version_added: 0.4.0
   saved_rules:
     description:
       - With V(purge), RV(hazards) also has the traffic that the rule files loaded at boot would

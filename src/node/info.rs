@@ -37,6 +37,7 @@ pub const MODULE: Module = Module {
         hazards::NODE_ADDRESSES,
         hazards::POD_CIDRS,
         hazards::KUBELET_VERSION,
+        hazards::FELIX_MOVES,
         SAVED_RULES,
         Opt::new(
             "probe",

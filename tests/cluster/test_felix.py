@@ -8,10 +8,11 @@ import pytest
 from lab import replacements
 from lab.api import path
 from lab.baseline import pod_uids, unchanged
-from lab.runs import SWITCH, killed_after_a_batch, yaml_file
+from lab.runs import AUDIT, SWITCH, killed_after_a_batch, yaml_file
 
 CALICO = path("DaemonSet", "calico-node")
 CONFIGURATIONS = path("FelixConfiguration", "", "", "crd.projectcalico.org/v1")
+CUT_OFF = "They go when Felix moves"
 # As Felix, it marks what it allows.
 MARKS = """table ip calico {
   chain filter-cali-FORWARD {}
@@ -101,18 +102,29 @@ def test_a_drop_policy_that_only_felix_overrules_is_refused(cluster, play, numbe
 
     def refuses():
         said = cluster.playbook(SWITCH, "--check", f"--limit={node.name}", unproxy_mode="nftables")
-        return "They go when Felix moves" in said.stdout
+        return CUT_OFF in said.stdout
 
     node.sh(own + "iptables -N cali-FORWARD; iptables -P FORWARD DROP")
     try:
         change("-A", rules[:2])
         assert refuses()
+        if number == 0:
+            assert CUT_OFF in play(AUDIT)
+            assert CUT_OFF not in play(AUDIT, unproxy_move_felix=False)
         change("-A", rules[2:])
         assert not refuses()
     finally:
         for rule in rules:
             node.sh(f"{own}iptables -D FORWARD {rule} || true")
         node.sh(own + "iptables -X cali-FORWARD; iptables -P FORWARD ACCEPT")
+
+
+def test_rules_that_felix_appends_are_refused_and_the_audit_says_so(cluster, play):
+    default = replacements.felix("default", False, chainInsertMode="Append")
+    cluster.install([*replacements.calico(), default])
+    refusal = "Calico's chainInsertMode is Append"
+    assert refusal in play(SWITCH, "--check", fails=True, unproxy_mode="nftables")
+    assert refusal in play(AUDIT).partition("switch to nftables mode?")[2]
 
 
 def test_the_hold_ends_with_the_run(cluster, play):

@@ -6,9 +6,7 @@ import re
 from lab.baseline import LEASE, marks, unchanged
 from lab.cluster import Cluster
 from lab.hosts import Lab
-from lab.runs import REMOVE, with_host_vars
-
-AUDIT = "unproxy.kube.audit"
+from lab.runs import AUDIT, REMOVE, with_host_vars
 
 
 def test_a_host_that_leads_to_another_node_is_refused_whatever_is_skipped(cluster, play):

@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 from lab import dataplane, tools
-from lab.runs import REMOVE, RESTORE, SWITCH
+from lab.runs import AUDIT, REMOVE, RESTORE, SWITCH
 
-AUDIT = "unproxy.kube.audit"
 QUIET = {"ANSIBLE_DISPLAY_OK_HOSTS": "false", "ANSIBLE_DISPLAY_SKIPPED_HOSTS": "false"}
 
 

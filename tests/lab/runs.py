@@ -15,6 +15,7 @@ from lab import tools
 from lab.api import Object, eventually
 from lab.cluster import Cluster
 
+AUDIT = "unproxy.kube.audit"
 REMOVE, RESTORE, SWITCH = (f"unproxy.kube.{name}" for name in ("remove", "restore", "switch_mode"))
 WAITING = "/run/waiting"
 

@@ -68,6 +68,12 @@ argument_specs:
           - Also restart those that must take over health check ports, once kube-proxy has left.
         type: bool
         default: false
+      unproxy_move_felix:
+        description:
+          - In a switch to or from nftables mode, move Calico's Felix to the same backend.
+          - With C(nftablesMode) set to C(Auto), Felix moves by itself whatever this says.
+        type: bool
+        default: true
       unproxy_exclude_cidrs:
         description: IPVS services, addresses and flows in these ranges always stay.
         type: list

@@ -35,6 +35,7 @@
     node_addresses: "{{ _unproxy_known.node_addresses | default(omit) }}"
     kubelet_version: "{{ _unproxy_known.kubelet_version | default(omit) }}"
     pod_cidrs: "{{ _unproxy_known.pod_cidrs | default(omit, true) }}"
+    felix_moves: "{{ _unproxy_known.felix_moves | default(omit) }}"
   become: true
   register: unproxy_audit_result
 

@@ -1,6 +1,8 @@
 //! Felix's part in a run. It changes its backend in the same batch as kube-proxy, and goes back
 //! with it.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use super::procedure::View;
@@ -14,7 +16,7 @@ use crate::cluster::preflight;
 use crate::cluster::snapshot::Snapshot;
 use crate::network_plugins::felix::{Backend, Edit, Move};
 use crate::ownership::Mode;
-use crate::rollout::check::{Check, Findings};
+use crate::rollout::check::Findings;
 use crate::rollout::lifecycle::State;
 use crate::rollout::listed;
 use crate::rollout::operation::Operation;
@@ -22,7 +24,15 @@ use crate::rollout::progress::Change;
 
 /// Each member's, in their order, if kube-proxy goes to that mode. `None` is for a removal.
 pub fn moves(view: View, mode: Option<Mode>) -> Vec<Option<Move>> {
-    let (run, mut found) = (view.run, backend::read(view.cluster));
+    moves_of(backend::read(view.cluster), view, mode)
+}
+
+fn moves_of(
+    mut found: BTreeMap<String, Felix>,
+    view: View,
+    mode: Option<Mode>,
+) -> Vec<Option<Move>> {
+    let run = view.run;
     let interim = under_way(view.cluster)
         .unwrap_or_default()
         .map(|it| it.mode);
@@ -98,13 +108,15 @@ impl Member {
 impl Reconciler<'_> {
     /// For a snapshot that has the network plugin's settings.
     pub(super) fn note_felix(&mut self, cluster: &Snapshot) {
-        let moves = moves(self.view(cluster), self.run.mode);
+        let all = backend::read(cluster);
+        for member in self.members.iter_mut() {
+            let spec = &mut member.host.spec;
+            spec.felix_signs = all.get(&spec.node).and_then(|it| it.signs.clone());
+        }
+        let moves = moves_of(all, self.view(cluster), self.run.mode);
         let interim = under_way(cluster).unwrap_or_default().map(|it| it.mode);
         let hands_over = interim.is_some() && interim == self.run.configured_mode;
-        let mut all = backend::read(cluster);
         for (member, found) in self.members.iter_mut().zip(moves) {
-            let felix = all.remove(&member.host.spec.node);
-            member.host.spec.felix_signs = felix.and_then(|it| it.signs);
             // In the last round of a switch Felix has moved, and no rollback takes it back.
             let is_due = |it: &Move| !hands_over || it.edit.as_ref().is_some_and(|it| !it.is_made);
             member.host.spec.felix = found.filter(is_due);
@@ -134,13 +146,7 @@ impl Reconciler<'_> {
                 .take_if(|_| found.to == Backend::Nftables)
                 .unwrap_or_default();
             if member.host.spec.felix_signs.is_none() {
-                own.refuse(
-                    Check::AcceptRules,
-                    "Calico's chainInsertMode is Append, so network policies would lapse for a moment \
-                     as Felix changes its backend, and nftables has no such order of rules",
-                    "Set it to Insert, or have Felix stay where it is: give nftablesMode a fixed \
-                     value, and set unproxy_move_felix to false",
-                );
+                backend::refuse_appended_rules(&mut own);
             }
             // Nothing may stand in the way of going back.
             if member.changes(Change::SwitchBack) || member.changes(Change::Restore) {

@@ -55,6 +55,12 @@ pub const KUBELET_VERSION: Opt = Opt::new(
     "",
     "As the Node reports it. Up to 1.26, kubelet makes KUBE-MARK-MASQ by itself.",
 );
+pub const FELIX_MOVES: Opt = Opt::new(
+    "felix_moves",
+    Kind::Bool,
+    "false",
+    "Calico's Felix will move to nftables together with kube-proxy.",
+);
 
 /// What the node cannot tell by itself.
 pub struct Given<'a> {
@@ -62,6 +68,8 @@ pub struct Given<'a> {
     pub pods: Ranges,
     pub service_ranges: Ranges,
     pub kubelet: Option<(u32, u32)>,
+    /// To nftables, if kube-proxy does.
+    pub felix_moves: bool,
     /// kube-proxy's, as a switch will leave it.
     pub wanted_config: Option<&'a ProxyConfig>,
 }
@@ -74,6 +82,7 @@ impl Given<'_> {
             pods: options::ranges(args, POD_CIDRS.name),
             service_ranges: options::ranges(args, options::SERVICE_CIDRS.name),
             kubelet: args.text(KUBELET_VERSION.name).and_then(release),
+            felix_moves: args.flag(FELIX_MOVES.name),
             wanted_config: None,
         }
     }
@@ -161,6 +170,7 @@ pub fn find(
                 opened_by(target),
                 service_range::judge(node, &services, &given.service_ranges)?,
                 invalid_packets::judge(node, wanted)?,
+                Findings::from_iter(given.felix_moves.then(|| felix::judge(node, &site))),
             ],
         };
         parts.push(node_ports.after_a_switch(target, wanted));

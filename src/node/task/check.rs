@@ -56,6 +56,8 @@ impl Worker<'_> {
             pods: self.pods(),
             service_ranges: Ranges::of_valid(&run.service_cidrs),
             kubelet: release(&spec.kubelet_version),
+            // The plan has yet to say, and takes `if_felix_moves` if it does.
+            felix_moves: false,
             wanted_config: run.wanted_config.as_ref(),
         };
         let (seen, plan) = while_busy(options.patience, || look_at_firewalls_too(&options.policy))?;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::identify::{Identity, NOT_THEIR_CLUSTER, Nodes, cluster_info};
 use super::{half_done, inventory};
+use crate::cluster::checks::replacement::calico::backend;
 use crate::cluster::checks::{Findings, hazards, replacement};
 use crate::cluster::fetch::Scope;
 use crate::cluster::locking::{self, Lock};
@@ -21,6 +22,7 @@ use crate::cluster::plans::switch::under_way;
 use crate::cluster::preflight;
 use crate::cluster::server::Server;
 use crate::cluster::snapshot::Snapshot;
+use crate::network_plugins::felix::Backend;
 use crate::ownership::Mode;
 use crate::proxy_config::ProxyConfig;
 use crate::rollout::kubespray::Inventory;
@@ -49,6 +51,7 @@ struct AuditedHost {
     /// The value of `unproxy_kubespray`.
     is_kubesprays: Option<bool>,
     restarts_agents: bool,
+    moves_felix: bool,
 }
 
 #[derive(Serialize)]
@@ -78,10 +81,13 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
     let (mut info_options, mut mismatches) = (BTreeMap::new(), BTreeMap::new());
     let (nodes, mut proved) = (Nodes::of(&cluster), Vec::new());
     let shows_kubespray = (cluster.get(&kubeadm::settings())).is_some_and(kubeadm::is_kubesprays);
+    let felixes = backend::read(&cluster);
     for (name, host) in &call.hosts {
         match nodes.identify(name, &host.node.trim().to_lowercase(), &host.machine) {
             Identity::Proved(node) => {
+                let felix = felixes.get(node.name());
                 let options = json!({
+                    "felix_moves": felix.is_some_and(|it| it.moves(Backend::Nftables, host.moves_felix)),
                     "node_addresses": node.primary_addresses(),
                     "kubelet_version": node.info().kubelet_version,
                     "pod_cidrs": pod_cidrs,
@@ -106,6 +112,8 @@ pub fn audit(server: &dyn Server, call: Call) -> Result<Reply> {
         inventory,
         plugin: plugins.remove(node.name()).unwrap_or_default(),
         restarts_agents: host.restarts_agents,
+        felix: felixes.get(node.name()),
+        moves_felix: host.moves_felix,
     });
     let audited = Vec::from_iter(audited);
     let of_kubespray = audited

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::cluster::checks::replacement::calico::backend::{self, Choice};
+use crate::cluster::checks::replacement::calico::backend::{self, Choice, Felix};
 use crate::cluster::checks::{Check, Findings, hazards, owner, replacement};
 use crate::cluster::objects::Node;
 use crate::cluster::plans::switch::Switch;
@@ -24,6 +24,8 @@ pub struct Audited<'a> {
     pub inventory: Option<&'a Inventory>,
     pub plugin: Traits,
     pub restarts_agents: bool,
+    pub felix: Option<&'a Felix>,
+    pub moves_felix: bool,
 }
 
 /// By `remove`, or by the new mode. The refusals are in the order in which to see to them.
@@ -119,21 +121,31 @@ fn of_switch(cluster: &Snapshot, hosts: &[Audited], mode: Mode) -> Result<Findin
         }
     }
     let mut lacking = Lacking::default();
-    let (felixes, backend) = (backend::read(cluster), Backend::of(Some(mode)));
-    let own = cluster.proxy_config()?.map(|it| cluster.mode_of(&it));
-    for (node, inventory) in hosts.iter().filter_map(|it| Some((it.node, it.inventory?))) {
+    let (own, to) = (
+        cluster.proxy_config()?.map(|it| cluster.mode_of(&it)),
+        Backend::of(Some(mode)),
+    );
+    let concerns_felix = [own, Some(mode)].contains(&Some(Mode::Nftables));
+    let mut appends = false;
+    for host in hosts {
+        let moving = host
+            .felix
+            .filter(|it| concerns_felix && it.moves(to, host.moves_felix));
+        appends |= moving.is_some_and(|it| it.signs.is_none());
+        let Some(inventory) = host.inventory else {
+            continue;
+        };
         inventory.check_switch(mode, &mut lacking);
-        let choice = felixes.get(node.name()).map(|it| &it.choice);
         if let Some(Choice::Fixed {
-            backend: now,
             place: Ok(Place::Variable { .. }),
             ..
-        }) = choice
-            && *now != backend
-            && [own, Some(mode)].contains(&Some(Mode::Nftables))
+        }) = moving.map(|it| &it.choice)
         {
-            inventory.check_felix(backend, &mut lacking);
+            inventory.check_felix(to, &mut lacking);
         }
+    }
+    if appends {
+        backend::refuse_appended_rules(&mut plan.findings);
     }
     plan.findings.extend(lacking.findings);
     Ok(plan.findings)

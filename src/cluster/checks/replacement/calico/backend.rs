@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{FELIX, INSTALLATION, PRODUCT, felix_kind, local, setting, stored_for, uses_etcd};
 use crate::cluster::checks::replacement::{Agent, agents};
-use crate::cluster::checks::{Findings, owner, some_of};
+use crate::cluster::checks::{Check, Findings, owner, some_of};
 use crate::cluster::objects::felix::{self, FIELD, VARIABLE};
 use crate::cluster::objects::{DAEMON_SET, NAMESPACE, Node, Object, pod_spec};
 use crate::cluster::snapshot::Snapshot;
@@ -21,6 +21,27 @@ pub struct Felix {
     pub choice: Choice,
     /// `None` where other rules come before Felix's, and pass packets that it never sees.
     pub signs: Option<Signs>,
+}
+
+impl Felix {
+    /// Whether a switch that makes or deletes kube-proxy's nftables table takes it to that backend.
+    pub fn moves(&self, to: Backend, may_edit: bool) -> bool {
+        match &self.choice {
+            Choice::KubeProxys => true,
+            Choice::Fixed { backend, place, .. } => may_edit && place.is_ok() && *backend != to,
+        }
+    }
+}
+
+/// For the move of a Felix that has no `signs`.
+pub fn refuse_appended_rules(findings: &mut Findings) {
+    findings.refuse(
+        Check::AcceptRules,
+        "Calico's chainInsertMode is Append, so network policies would lapse for a moment as Felix \
+         changes its backend, and nftables has no such order of rules",
+        "Set it to Insert, or have Felix stay where it is: give nftablesMode a fixed value, and \
+         set unproxy_move_felix to false",
+    );
 }
 
 pub enum Choice {
