@@ -88,7 +88,8 @@ def test_a_felix_configuration_moves_also_after_the_switch(cluster, play):
 @pytest.mark.parametrize("number", [0, 1], ids=["nft", "legacy"])
 def test_a_drop_policy_that_only_felix_overrules_is_refused(cluster, play, number):
     node = cluster.nodes[number]
-    cluster.install([*replacements.calico(), replacements.felix("default", False)])
+    default = replacements.felix("default", False, nftablesMode=["Disabled", "Auto"][number])
+    cluster.install([*replacements.calico(), default])
     own = "PATH=/run/lab/bin:$PATH\n"
     rules = [
         "-j cali-FORWARD",
@@ -108,9 +109,9 @@ def test_a_drop_policy_that_only_felix_overrules_is_refused(cluster, play, numbe
     try:
         change("-A", rules[:2])
         assert refuses()
-        if number == 0:
-            assert CUT_OFF in play(AUDIT)
-            assert CUT_OFF not in play(AUDIT, unproxy_move_felix=False)
+        # With Auto, Felix moves whatever the variable says.
+        assert (CUT_OFF in play(AUDIT, unproxy_move_felix=False)) == (number == 1)
+        assert CUT_OFF in play(AUDIT)
         change("-A", rules[2:])
         assert not refuses()
     finally:
