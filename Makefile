@@ -175,7 +175,8 @@ test-alone:
 	$(PYTEST) -m 'alone and not smoke' tests --ignore=tests/unit $(NO_LAB_GUEST)
 
 test-guest-playbooks:
-	$(PYTEST) tests/cluster/test_guest*.py
+	$(PYTEST) --numprocesses=$(WORKERS) --maxschedchunk=1 -m 'not alone' tests/cluster/test_guest*.py
+	$(PYTEST) -m alone tests/cluster/test_guest*.py
 
 .PHONY: setup-base setup-static setup-linters setup-cross setup-lab setup-packages setup-python setup-other-ansible
 .PHONY: setup-kubernetes setup-old-kube-proxy setup-kube-proxy-1.32 setup-guests

@@ -1,6 +1,7 @@
 import inspect
 import os
 import platform
+import re
 import subprocess
 
 import pytest
@@ -11,7 +12,7 @@ from scripts import dist
 
 def pytest_itemcollected(item):
     """A client counts a connection that is a second late as lost, so no other lab may compete."""
-    if "Client(" in inspect.getsource(item.function):
+    if re.search(r"(Client|under_traffic|lose_nothing)\(", inspect.getsource(item.function)):
         item.add_marker("alone")
 
 
