@@ -285,6 +285,23 @@ fn a_crowd_is_counted_though_it_cannot_be_listed() {
 }
 
 #[test]
+fn a_client_is_found_among_many_services_and_a_saved_copy_loads_on_top() {
+    on_new_node("nft", |node| {
+        let scene = Scene::new(node, IN_NFTABLES);
+        node.sh(
+            "elements=$(printf '10.96.0.80 . tcp . %d : goto endpoint, ' {1..1500})
+            nft -f - <<< \"add element ip kube-proxy service-ips { $elements }\"",
+        );
+        let listener = start();
+        assert!(scene.pod.inside(|| ask("10.96.0.80:1500")));
+        assert_eq!(relying(&listener).len(), 1);
+        node.sh(
+            "nft list set ip unproxy-traffic services | sed s/10.96.0.80/10.96.1.2/ | nft -f -",
+        );
+    });
+}
+
+#[test]
 fn what_a_killed_run_leaves_can_be_saved_and_loaded_and_goes_with_a_purge() {
     on_new_node("nft", |node| {
         let scene = Scene::new(node, IN_IPTABLES);

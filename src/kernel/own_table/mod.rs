@@ -258,13 +258,7 @@ impl Table {
             table.u32(FLAGS, flags)
         });
         for (id, (set, keys)) in (1..).zip(&self.sets) {
-            self.encode_set(
-                batch,
-                *set,
-                id,
-                keys.iter().any(|it| it.value.is_some()),
-                life,
-            );
+            self.encode_set(batch, *set, id, keys, life);
             self.encode_elements(batch, NEW_ELEMENTS, CREATE, *set, keys);
         }
         for (number, chain) in (1..).zip(&self.chains) {
@@ -277,7 +271,7 @@ impl Table {
         push(batch, kind, flags, self.family, &self.name, fill);
     }
 
-    fn encode_set(&self, batch: &mut Requests, set: Set, id: u32, is_map: bool, life: Life) {
+    fn encode_set(&self, batch: &mut Requests, set: Set, id: u32, keys: &[Key], life: Life) {
         const TIMEOUT: u16 = 11;
         const FLAGS: u16 = 3;
         const VALUE_TYPE: u16 = 6;
@@ -297,16 +291,19 @@ impl Table {
                 flags |= libc::NFT_SET_TIMEOUT;
                 request.bytes(TIMEOUT, &(EXPIRY.as_millis() as u64).to_be_bytes());
             }
-            if is_map {
+            if keys.iter().any(|it| it.value.is_some()) {
                 let fields = &[Field::DestinationAddress, Field::DestinationPort];
                 let (value_type, length) = Set { fields, ..set }.key_type_and_length(self.family);
                 flags |= libc::NFT_SET_MAP;
                 request.u32(VALUE_TYPE, value_type);
                 request.u32(VALUE_LENGTH, length);
             }
-            if let Some(room) = self.room_in(set) {
-                flags |= libc::NFT_SET_EVAL;
-                request.nested(DESCRIPTION, |size| rule::numbers(size, &[room]));
+            let room = self.room_in(set).inspect(|_| flags |= libc::NFT_SET_EVAL);
+            // With a size, the kernel does not grow a large hash table step by step. Half of it
+            // stays free, so that a saved copy of the table can still be loaded on top of it.
+            let is_large = life == Life::Lasting && flags == 0 && keys.len() > 1000;
+            if let Some(size) = room.or(is_large.then_some(2 * keys.len() as u32)) {
+                request.nested(DESCRIPTION, |it| rule::numbers(it, &[size]));
             }
             request.u32(FLAGS, flags.cast_unsigned());
         });
