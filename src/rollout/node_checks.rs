@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::check::{Check, Findings};
 use super::operation::Operation;
@@ -60,7 +60,6 @@ pub fn findings(facts: &Facts, run: &Run, spec: &NodeSpec) -> Findings {
         (Operation::Remove, _) => {
             check_starter(facts, run, spec, &mut findings);
             findings.extend(hazards("remove"));
-            check_rollback(facts, spec, &mut findings);
         }
         (Operation::Restore, Some(mode)) if facts.processes.is_empty() && spec.runs_kube_proxy => {
             check_start(facts, mode, &mut findings);
@@ -138,23 +137,40 @@ fn check_running_mode(
     }
 }
 
-/// The rollback of a removal starts kube-proxy anew, and in nftables mode that flushes IPVS.
-fn check_rollback(facts: &Facts, spec: &NodeSpec, findings: &mut Findings) {
-    let mut running = facts.processes.iter();
-    let flushing = running.find(|it| it.mode == Some(Mode::Nftables));
-    let Some(process) = flushing.filter(|_| !spec.pod_hides) else {
-        return;
-    };
-    if spec.plugin.serves_through_ipvs() {
-        if let Some(obstacle) = obstacle_in_image(process).filter(|_| spec.proxy.is_none()) {
-            gapless::refuse_the_flush(gapless::Occasion::Rollback, &obstacle, findings);
+/// The rollback of a removal starts kube-proxy anew, and in nftables mode that flushes IPVS. The
+/// plan judges this, since the node's checks run before the network plugin's settings are read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Flush {
+    /// Why kube-proxy's image cannot be kept from it.
+    obstacle: Option<String>,
+    exposed: Option<String>,
+}
+
+impl Flush {
+    pub fn in_a_rollback(facts: &Facts, run: &Run) -> Option<Self> {
+        let mut running = facts.processes.iter();
+        let process = running.find(|it| it.mode == Some(Mode::Nftables))?;
+        (run.operation == Operation::Remove).then(|| Self {
+            obstacle: obstacle_in_image(process),
+            exposed: listed(facts.foreign_ipvs_services.iter().map(|it| &it.service)),
+        })
+    }
+
+    pub fn check(&self, spec: &NodeSpec, findings: &mut Findings) {
+        if spec.pod_hides {
+            return;
         }
-    } else if let Some(exposed) = listed(facts.foreign_ipvs_services.iter().map(|it| &it.service)) {
-        findings.refuse(
-            Check::ForeignIpvs,
-            format!("a rollback would start kube-proxy in nftables mode, which flushes all of IPVS, and would delete {exposed}"),
-            "Run switch_mode to iptables first. If their owner puts them back, you may skip this check",
-        );
+        if spec.plugin.serves_through_ipvs() {
+            if let Some(obstacle) = self.obstacle.as_ref().filter(|_| spec.proxy.is_none()) {
+                gapless::refuse_the_flush(gapless::Occasion::Rollback, obstacle, findings);
+            }
+        } else if let Some(exposed) = &self.exposed {
+            findings.refuse(
+                Check::ForeignIpvs,
+                format!("a rollback would start kube-proxy in nftables mode, which flushes all of IPVS, and would delete {exposed}"),
+                "Run switch_mode to iptables first. If their owner puts them back, you may skip this check",
+            );
+        }
     }
 }
 
@@ -263,11 +279,11 @@ mod tests {
             runs_kube_proxy: true,
             ..NodeSpec::default()
         };
-        findings(facts, &run, &spec)
-            .refusals
-            .iter()
-            .map(|it| it.check)
-            .collect()
+        let mut found = findings(facts, &run, &spec);
+        if let Some(flush) = Flush::in_a_rollback(facts, &run) {
+            flush.check(&spec, &mut found);
+        }
+        found.refusals.iter().map(|it| it.check).collect()
     }
 
     #[test]

@@ -10,6 +10,7 @@ use super::closing::Before;
 use super::first_sync::ClusterSize;
 use super::lifecycle::State;
 use super::machine::Machine;
+use super::node_checks::Flush;
 use super::node_proxy::NodeProxy;
 use super::operation::Operation;
 use super::plugin::Traits;
@@ -308,6 +309,7 @@ pub struct NodeResult {
     pub findings: Findings,
     /// They count only if Felix moves to nftables.
     pub if_felix_moves: Findings,
+    pub flush: Option<Flush>,
     pub proxy: Option<NodeProxy>,
     /// Felix was to be waited for, and had rules there before the change.
     pub has_felix: bool,

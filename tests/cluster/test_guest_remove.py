@@ -6,6 +6,7 @@ from lab import dataplane, traffic
 from lab.baseline import KUBEADM_CONFIG, marks, objects
 from lab.cluster import Cluster
 from lab.hosts import Lab
+from lab.replacements import kube_router
 from lab.replacements import WEB_SERVICE
 
 VIP = "192.168.77.200:6443"
@@ -57,3 +58,19 @@ def test_ipvs_mode_is_rehearsed_removed_and_restored(tmp_path):
         cluster.pod(node).sh('timeout 60 bash -c "</dev/tcp/$1/$2"', *map(str, WEB_SERVICE))
         assert (objects(cluster), marks(cluster)) == (addon, {})
         assert sorted(cluster.state(node)) == sorted(before)
+
+
+def test_only_kube_routers_ipvs_services_are_safe_from_a_rollback_in_nftables_mode():
+    """kube-router is a stand-in."""
+    with Lab() as lab:
+        cluster = Cluster.create(lab, "nftables", size=1, guest=True)
+        cluster.nodes[0].run("ipvsadm", "--add-service", "--tcp-service", VIP)
+
+        def check():
+            return cluster.playbook("unproxy.kube.remove", "--check").stdout
+
+        assert f"flushes all of IPVS, and would delete tcp {VIP}" in check()
+        cluster.install(kube_router("--kubeconfig=/kubeconfig"))
+        said = check()
+        assert "Replacement: kube-router" in said
+        assert "[foreign_ipvs]" not in said

@@ -151,6 +151,9 @@ def _connect(target: tuple[str, int], is_patient: bool) -> Outcome:
                     outcome.late += last_answer - start > 1
                     continue
             outcome.failures[-1] += 1
+            if is_patient:
+                waited = time.monotonic() - start
+                print(f"{time.ctime()}: {target} failed after {waited:.1f} s", file=sys.stderr)
             outcome.longest_outage = max(outcome.longest_outage, time.monotonic() - last_answer)
         stop.set()
         outcome.idle_survived = _answers(idle, None)

@@ -82,6 +82,7 @@ impl Worker<'_> {
         let is_dirty = facts.is_dirty(run.operation);
         self.result.dirty = is_dirty;
         self.result.findings = node_checks::findings(&facts, run, spec);
+        self.result.flush = node_checks::Flush::in_a_rollback(&facts, run);
         if is_dirty && spec.change != Some(Change::SwitchBack) {
             self.result
                 .findings

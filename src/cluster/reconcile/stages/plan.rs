@@ -123,6 +123,9 @@ impl Reconciler<'_> {
                 continue;
             };
             let mut findings = result.findings;
+            if let Some(flush) = &result.flush {
+                flush.check(&member.host.spec, &mut findings);
+            }
             if member.node(cluster).is_none() {
                 findings
                     .refusals
