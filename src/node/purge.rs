@@ -333,13 +333,13 @@ impl<'a> Purge<'a> {
             self.carry.resume(report)?;
         }
         let mut is_unexplained = true;
-        for _ in 0..MOST_ROUNDS {
+        for round in 0..MOST_ROUNDS {
             let plan = while_busy(self.options.patience, || self.remove_rules(report))?;
             // A later look has lost the evidence that explains why things stayed.
             if !plan.is_partial && std::mem::take(&mut is_unexplained) {
                 add_notes(report, &plan.notes);
             }
-            self.remove_the_rest(&plan, report)?;
+            self.remove_the_rest(&plan, round == 0, report)?;
             if self.options.check_mode || plan.is_empty() && !plan.is_partial {
                 // On the way to IPVS mode, the host needs its masquerade until the old rules go.
                 let is_early =
@@ -466,7 +466,7 @@ impl<'a> Purge<'a> {
     }
 
     /// Evidence goes last, so that a killed run can be finished.
-    fn remove_the_rest(&mut self, plan: &Plan, report: &mut Report) -> Result<()> {
+    fn remove_the_rest(&mut self, plan: &Plan, is_first: bool, report: &mut Report) -> Result<()> {
         let gate = self.carry.hand_over(plan, report)?;
         if !self.options.check_mode {
             apply::services(plan, &self.options.policy, report)?;
@@ -479,7 +479,14 @@ impl<'a> Purge<'a> {
         if !self.options.check_mode {
             apply::link(plan, report)?;
             drop(gate);
-            apply::sets_and_counters(plan, self.options.patience, report)?;
+            if is_first {
+                // A rule that another program has put back would hold a set for good. The next
+                // round removes such a rule, and meets any other error again.
+                let briefly = self.options.patience.min(Duration::from_secs(2));
+                let _ = apply::sets_and_counters(plan, briefly, report);
+            } else {
+                apply::sets_and_counters(plan, self.options.patience, report)?;
+            }
         }
         Ok(())
     }

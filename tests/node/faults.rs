@@ -261,6 +261,22 @@ fn a_set_that_is_released_late_is_waited_for_within_a_bound() {
     });
 }
 
+/// kube-router saves and restores the whole filter table at each of its syncs.
+#[test]
+fn rules_that_come_back_before_their_sets_have_gone_are_removed_again() {
+    on_new_node("nft", |node| {
+        node.sh(&format!("{IPVS_MODE_RULES}\niptables-nft-save >/run/saved"));
+        let run = stopped_before(node, Call::IPSET_DESTROY);
+        node.sh("grep -q match-set /run/saved; iptables-nft-restore </run/saved");
+        let result = run.finish();
+        assert_eq!(result["failed"], Value::Null, "{result}");
+        assert_eq!(
+            node.sh("ipset -n list; iptables-nft-save | grep KUBE || true"),
+            ""
+        );
+    });
+}
+
 #[test]
 fn a_table_that_a_running_program_owns_stays() {
     on_new_node("nft", |node| {
