@@ -6,8 +6,7 @@ from lab import dataplane, traffic
 from lab.baseline import KUBEADM_CONFIG, marks, objects
 from lab.cluster import Cluster
 from lab.hosts import Lab
-from lab.replacements import kube_router
-from lab.replacements import WEB_SERVICE
+from lab.replacements import WEB_SERVICE, kube_router
 
 VIP = "192.168.77.200:6443"
 
